@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint
+
+# Plan a DeepSeek-V3 transfer, then move a small one between local processes.
+demo: .venv/demo-ready
+	$(BIN)/eeplan transfer --model deepseek-v3 --prefill tp=8,dcp=2,block_size=128 --decode tp=4,block_size=64 --tokens 5000
+	@echo
+	$(BIN)/eeplan rehearse --model deepseek-v3 --prefill tp=2,dcp=2,block_size=128 --decode pp=2,block_size=64 --tokens 1000
+
+test: lint
+	$(BIN)/pytest -q
+
+lint: .venv/dev-ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/demo-ready: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -q torch==2.13.0 -e .
+	touch $@
+
+.venv/dev-ready: pyproject.toml requirements-dev.txt | $(BIN)/python
+	$(BIN)/pip install -q -r requirements-dev.txt
+	touch $@

@@ -1,0 +1,8 @@
+"""Applies `eeplan`'s plans on CPU, GPU and NPU. It decides nothing.
+
+Importing this package does not import torch; its appliers (`eeexec.kv`, `eeexec.step`, ...) do.
+"""
+
+from eeexec.errors import ExecError, PeerError
+
+__all__ = ["ExecError", "PeerError"]

@@ -1,0 +1,88 @@
+"""What every frozen value shares: checked fields, and arrays that compare and hash by content."""
+
+import difflib
+import operator
+import reprlib
+from collections.abc import Collection, Iterable
+from typing import Any, TypeVar, cast
+
+import attrs
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from eeplan.errors import PlanError
+
+Ints = NDArray[np.int64]
+T = TypeVar("T")
+
+MAX_INT = 2**62
+MAX_RANKS = 16_384
+
+
+def whole(name: str, value: Any, low: int = 0, high: int = MAX_INT) -> int:
+    """`value` as a plain int from `low` to `high`. Takes numpy integers; refuses floats and bools."""
+    if type(value) is not int:
+        if isinstance(value, bool | np.bool_) or not hasattr(value, "__index__"):
+            raise PlanError(f"{name}={reprlib.repr(value)} is not a whole number; use an int, {low} or more")
+        value = operator.index(value)
+    if value < low:
+        raise PlanError(f"{name}={reprlib.repr(value)} is too small; use {low} or more")
+    if value > high:
+        raise PlanError(f"{name}={reprlib.repr(value)} is past the limit; use {high:,} or less")
+    return value  # type: ignore[no-any-return]
+
+
+def count(low: int = 0, high: int = MAX_INT) -> Any:
+    """An attrs converter that applies `whole` under the field's own name."""
+    return attrs.Converter(lambda value, field: whole(field.name, value, low, high), takes_field=True)
+
+
+def one_of(name: str, value: T, choices: Collection[T]) -> T:
+    """`value` if it is among `choices`; the refusal lists them, the closest first."""
+    if any(value == choice for choice in choices):
+        return value
+    names = [str(choice) for choice in choices]
+    close = difflib.get_close_matches(str(value)[:100].lower(), names, 1)
+    hint = f"did you mean {close[0]!r}? Use" if close else "use"
+    raise PlanError(f"{name}={reprlib.repr(value)} is not known; {hint} one of: {', '.join(names)}")
+
+
+def instance(name: str, value: object, kind: type[T]) -> T:
+    """`value` if it is a `kind`."""
+    if not isinstance(value, kind):
+        raise PlanError(f"{name}={reprlib.repr(value)} is a {type(value).__name__}; pass a {kind.__name__}")
+    return value
+
+
+def nearest(value: int, valid: Iterable[int]) -> str:
+    """The valid neighbours of `value`, worded for a refusal: '4 or 8'."""
+    options = set(valid)
+    below, above = [v for v in options if v < value], [v for v in options if v > value]
+    return " or ".join(str(pick(side)) for pick, side in ((max, below), (min, above)) if side)
+
+
+def frozen(values: ArrayLike, dtype: DTypeLike = np.int64) -> NDArray[Any]:
+    """A read-only array over `bytes`, which numpy refuses to make writable again."""
+    array = np.asarray(values, dtype)
+    if isinstance(cast(object, array.base), bytes):
+        return array
+    return np.ndarray(array.shape, array.dtype, array.tobytes())
+
+
+def array_field(dtype: DTypeLike = np.int64) -> Any:
+    """An attrs field, for a `Value`, that holds a `frozen` array and compares and hashes by content."""
+    return attrs.field(converter=lambda v: frozen(v, dtype), eq=lambda a: (a.shape, a.tobytes()))
+
+
+class Value:
+    """Base of attrs classes with array fields: a copy or a pickle is rebuilt, so it is frozen too."""
+
+    __slots__ = ()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        fields = attrs.fields(type(self))  # type: ignore[arg-type]
+        return _rebuild, (type(self), {f.alias: getattr(self, f.name) for f in fields if f.init})
+
+
+def _rebuild(cls: type[T], fields: dict[str, Any]) -> T:
+    return cls(**fields)

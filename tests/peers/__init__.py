@@ -1,0 +1,31 @@
+"""The frameworks' own code, read from their published wheels, as oracles and benchmark peers."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import zipfile
+from pathlib import Path
+
+CACHE = Path(os.environ.get("EEPLAN_PEERS") or Path(__file__).parents[2] / ".cache" / "peers")
+VERSIONS = {"vllm-ascend": "0.23.0", "vllm": "0.33.0", "sglang": "0.5.23"}
+PLATFORMS = ("manylinux_2_34_x86_64", "manylinux_2_28_x86_64")
+
+
+def wheel(name, version=None):
+    """The folder that holds the Python files of a wheel, downloaded on first use and never installed."""
+    version = version or VERSIONS[name]
+    root = CACHE / f"{name}-{version}"
+    if not root.exists():
+        CACHE.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
+            download = ["download", "-q", "--no-deps", "--only-binary", ":all:", "--python-version", "3.11"]
+            download += [f"--platform={platform}" for platform in PLATFORMS]
+            command = [sys.executable, "-m", "pip", *download, "-d", scratch, f"{name}=={version}"]
+            subprocess.run(command, check=True, timeout=280)
+            (path,) = Path(scratch).glob("*.whl")
+            with zipfile.ZipFile(path) as archive:
+                sources = [n for n in archive.namelist() if n.endswith((".py", ".pyi"))]
+                archive.extractall(Path(scratch, "files"), sources)
+            Path(scratch, "files").rename(root)
+    return root

@@ -1,0 +1,1 @@
+"""Drop-in replacements for parts of vllm-ascend. Each is a module of its own, adopted by one import."""

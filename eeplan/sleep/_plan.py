@@ -1,0 +1,128 @@
+"""The two orders, of release and of restore, and the plans that pick from them."""
+
+from collections.abc import Callable, Iterable
+
+import attrs
+
+from eeplan._values import instance, one_of, whole
+from eeplan.errors import PlanError
+from eeplan.sleep import _actions as do
+from eeplan.sleep._worker import MEMORY, Worker, names
+from eeplan.views import Record, Shown
+
+# vLLM's "scheduling" and SGLang's "cuda_graph" name no memory: both come back once all memory has.
+TAGS = (*MEMORY, "scheduling", "cuda_graph")
+
+
+@attrs.frozen
+class Plan(Shown):
+    """Ordered `actions`, and the worker's state `after` them."""
+
+    actions: tuple[do.Action, ...]
+    after: Worker
+    _start: Worker = attrs.field(repr=False)
+
+    def after_failure(self, index: int) -> Worker:
+        """The state if `actions[index]` failed and changed nothing. Plan from it to finish the job."""
+        index = whole("index", index, 0, len(self.actions) - 1)
+        # Peers went on to destroy their side of each group, so even a wake must first do the same.
+        rest = [a for a in self.actions[index:] if isinstance(a, do.Release) and a.kind != "memory"]
+        return attrs.evolve(_after(self._start, self.actions[:index]), unfinished=frozenset(rest))
+
+    def records(self) -> list[Record]:
+        return [{"action": type(action).__name__, **attrs.asdict(action)} for action in self.actions]
+
+    def _headline(self) -> str:
+        return f"{len(self.actions)} actions, after which {self.after._headline()}"
+
+
+def _after(worker: Worker, actions: Iterable[do.Action]) -> Worker:
+    released, sends = set(worker.released), worker.pending_sends
+    for action in actions:
+        (released.add if isinstance(action, do.Release) else released.discard)((action.kind, action.name))
+        match action:
+            case do.FinishSends():
+                sends = 0
+            case do.DestroyGroup():
+                released.update(("dispatchers", name) for name in worker.dispatchers)
+            case do.ReleaseMemory():
+                released.update(("derived", name) for name in worker.derived)
+            case do.CaptureGraphs():
+                released.discard(("workspaces", action.name))
+    return attrs.evolve(worker, released=frozenset(released), pending_sends=sends, unfinished=frozenset())
+
+
+def _releases(worker: Worker, wanted: Callable[[do.Action], bool], level: int = 1) -> list[do.Action]:
+    """What is wanted or unfinished, and still held. Users go before what they use."""
+    order = [
+        *map(do.Unregister, worker.regions),
+        *map(do.DropWorkspaces, worker.graphs),
+        *map(do.DropGraphs, worker.graphs),
+        *(do.DestroyGroup(name) for name in reversed(worker.groups) if name != worker.anchor),
+        *(do.ReleaseMemory(tag, offload=level == 1 and tag == "weights") for tag in worker.memory),
+    ]
+    due = [
+        a for a in order if (wanted(a) or a in worker.unfinished) and (a.kind, a.name) not in worker.released
+    ]
+    return [*_drain(worker), *due] if due else []
+
+
+def _drain(worker: Worker) -> list[do.Action]:
+    return [do.FinishSends(), do.Synchronize()] if worker.pending_sends else [do.Synchronize()]
+
+
+def _restoring(worker: Worker, releases: list[do.Action], tags: tuple[str, ...]) -> Plan:
+    """`releases`, then all that is missing and can come back with the memory under `tags`."""
+    missing = _after(worker, releases).released
+    order = [  # Groups go first, so that no peer waits on a rank that has run out of memory.
+        *map(do.RestoreGroup, worker.groups),
+        *map(do.RefreshDispatcher, worker.dispatchers),
+        *(do.RestoreMemory(tag) for tag in worker.memory if tag in tags),
+    ]
+    complete = all(tag in tags or ("memory", tag) not in missing for tag in worker.memory)
+    if complete:
+        order += map(do.RebuildDerived, worker.derived)
+        order += map(do.Register, worker.regions)
+        order += map(do.CaptureGraphs, worker.graphs)
+    actions = (*releases, *(action for action in order if (action.kind, action.name) in missing))
+    return Plan(actions, attrs.evolve(_after(worker, actions), asleep=not complete), worker)
+
+
+def _tags(tags: Iterable[str] | None) -> tuple[str, ...]:
+    return TAGS if tags is None else tuple(one_of("tags", tag, TAGS) for tag in names("tags", tags))
+
+
+def plan_sleep(worker: Worker, *, level: int = 1, tags: Iterable[str] | None = None) -> Plan:
+    """Release what `worker` still holds.
+
+    Level 0 only stops forwards. Level 1 offloads the weights and discards the KV cache; level 2 discards
+    both. `tags` limits which memory is released; regions, graphs and groups go whatever it names.
+    """
+    instance("worker", worker, Worker)
+    level, chosen = whole("level", level, 0, 2), _tags(tags)
+    if worker.resizing:
+        raise PlanError(
+            "cannot sleep: the worker is resizing; wait for the resize to commit or abort, then sleep"
+        )
+    actions = _releases(worker, lambda a: level > 0 and (a.kind != "memory" or a.name in chosen), level)
+    if not actions and (worker.pending_sends or not worker.asleep):
+        actions = _drain(worker)
+    start = attrs.evolve(worker, asleep=True)
+    return Plan(tuple(actions), _after(start, actions), start)
+
+
+def plan_wake(worker: Worker, *, tags: Iterable[str] | None = None) -> Plan:
+    """Restore the groups and the memory under `tags` (all by default).
+
+    The wake that brings back the last memory also rebuilds derived state, registers and captures.
+    """
+    instance("worker", worker, Worker)
+    return _restoring(worker, _releases(worker, lambda action: False), _tags(tags))
+
+
+def plan_recapture(worker: Worker) -> Plan:
+    """Refresh the dispatchers and replace every graph, as is needed once a resize has replaced a group."""
+    if instance("worker", worker, Worker).asleep:
+        raise PlanError(f"cannot recapture: {worker._headline()}; wake it, which recaptures")
+    start = attrs.evolve(worker, released=worker.released | {("dispatchers", d) for d in worker.dispatchers})
+    return _restoring(start, _releases(start, lambda action: action.kind in ("workspaces", "graphs")), ())

@@ -1,0 +1,222 @@
+"""Apply a move plan to weight tensors: `stage` while the old placement serves, then `switch` in the pause."""
+
+import hashlib
+import math
+import reprlib
+import time
+from collections.abc import Callable, Iterable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import attrs
+import torch
+
+from eeexec.errors import ExecError, PeerError
+from eeexec.groups import Group
+from eeplan import PlanError
+from eeplan._values import instance
+from eeplan.experts import Move, MovePlan
+
+__all__ = ["Staged", "stage"]
+
+Expert = Sequence[torch.Tensor]
+Reload = Callable[[int, int], Expert]
+
+
+def stage(
+    plan: MovePlan,
+    weights: list[list[Any]],
+    group: Group,
+    *,
+    reload: Reload | None = None,
+    in_place: bool = False,
+    timeout: float = 60.0,
+) -> "Staged":
+    """Run round 0 with all of `plan.members`, and leave every serving weight as it is.
+
+    `weights[layer][slot]` is one expert: a tuple of contiguous tensors. A joiner passes uninitialised ones,
+    at least one slot a layer. `reload(layer, expert)` reads an expert from the checkpoint. With `in_place`,
+    the switch copies into the tensors that are there, for stacked weights and captured graphs.
+
+    The call blocks, so run it in a thread, on a group that nothing else uses meanwhile. `timeout` bounds
+    it in seconds. A failure destroys `group`, which frees the peers. To abort, drop the result.
+    """
+    staged = Staged(plan, weights, group, reload, in_place, timeout)
+    staged._run(range(1))
+    return staged
+
+
+class Staged:
+    """One rank's incoming experts, waiting in spare memory. `stage` makes it."""
+
+    def __init__(
+        self,
+        plan: MovePlan,
+        weights: list[list[Any]],
+        group: Group,
+        reload: Reload | None,
+        in_place: bool,
+        timeout: float,
+    ) -> None:
+        instance("plan", plan, MovePlan)
+        if instance("group", group, Group).size != len(plan.members):
+            raise PlanError(f"group has {group.size} ranks; pass a group of the members {plan.members}")
+        if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 0 < timeout < 1e9:
+            raise PlanError(f"timeout={timeout!r} is not a deadline; use seconds, more than 0")
+        self._plan, self._weights, self._group, self._timeout = plan, weights, group, timeout
+        self._me, self._in_place = plan.members[group.rank], instance("in_place", in_place, bool)
+        self._rounds = plan.rounds
+        self._moves = [move for move in plan.moves if self._me in (move.src, move.dst)]
+        self._width = plan.new.slots_per_rank if self._me in plan.new_ranks else None
+        if not callable(reload) and (reload is not None or any(move.src is None for move in self._moves)):
+            raise PlanError(
+                f"reload={reload!r}, and the plan reloads {len(plan.reloads)} experts; "
+                "pass a function from (layer, expert) to its tensors"
+            )
+        self._reload = reload
+        least = plan.old.slots_per_rank if self._me < plan.old.ranks else 1
+        self._forms = _forms(weights, plan.old.layers, max(least, self._width or 0) if in_place else least)
+        self._spare: dict[Move, Expert] = {}
+        self._spent = False
+
+    def switch(self) -> None:
+        """Make `weights` the new placement. Call it while no forward pass runs; a leaver's stay as they are.
+
+        With one round this only rebinds entries of `weights`, and needs no group. With more, all members
+        call it to run the other rounds, and a failure among those leaves `weights` unfit to serve.
+        """
+        if self._spent:
+            raise ExecError("these experts were switched already; stage a new plan")
+        self._spent = True
+        if self._width and not self._in_place:
+            for slots in self._weights:
+                slots.extend([None] * (self._width - len(slots)))
+        self._settle(0)
+        if self._rounds > 1:
+            self._run(range(1, self._rounds))
+        if self._width and not self._in_place:
+            for slots in self._weights:
+                del slots[self._width :]
+
+    def _run(self, rounds: range) -> None:
+        deadline = time.monotonic() + self._timeout
+        try:
+            if rounds.start == 0:
+                self._agree(self._digest(), deadline)
+            for number in rounds:
+                self._exchange(number, deadline)
+                if number:
+                    self._settle(number)
+            self._agree(0, deadline)  # A sender stays until its weights have arrived.
+        except BaseException:
+            self._spare.clear()
+            self._group.destroy()
+            raise
+
+    def _digest(self) -> int:
+        plan = self._plan
+        facts = plan.members, self._forms, [attrs.astuple(move, recurse=False) for move in plan.moves]
+        return int.from_bytes(hashlib.sha256(repr(facts).encode() + plan.new.slots.tobytes()).digest()[:7])
+
+    def _agree(self, digest: int, deadline: float) -> None:
+        """Wait for all members, and compare digests: a receive of the wrong size would end the process."""
+        digests = torch.zeros(self._group.size, dtype=torch.int64, device=self._group.device)
+        digests[self._group.rank] = digest
+        self._communicate([(None, lambda group: group.allreduce([digests]))], deadline)
+        for rank, theirs in zip(self._plan.members, digests.tolist(), strict=True):
+            if theirs != digest:
+                raise PeerError(
+                    f"rank {rank} has another move plan, or weights of other shapes or types", rank
+                )
+
+    def _exchange(self, number: int, deadline: float) -> None:
+        """One round. All ranks post in the plan's order, so libraries that ignore tags pair up too."""
+        calls, reloads = [], []
+        for move in self._moves:
+            if move.round != number:
+                continue
+            if move.src is None or move.src_slot is None:
+                reloads.append(move)
+            elif move.src == move.dst:
+                _copy(self._landing(move), self._weights[move.layer][move.src_slot])
+            elif move.src == self._me:
+                calls += self._posts("send", self._weights[move.layer][move.src_slot], move.dst)
+            else:
+                calls += self._posts("recv", self._landing(move), move.src)
+        self._communicate(calls, deadline)
+        for move in reloads:
+            expert = self._reload(move.layer, move.expert) if self._reload else ()
+            name, form = f"reload({move.layer}, {move.expert})", self._forms[move.layer]
+            if [shape for shape, _ in _form(name, expert)] != [shape for shape, _ in form]:
+                raise PlanError(f"{name} gave {_form(name, expert)}; return tensors like {form}")
+            _copy(self._landing(move), expert)
+
+    def _posts(self, verb: str, expert: Expert, peer: int) -> list[tuple[int, Callable[[Any], Any]]]:
+        rank = self._plan.members.index(peer)
+        views = [tensor.detach().view(-1).view(torch.uint8) for tensor in expert if tensor.numel()]
+        return [(peer, lambda group, view=view: getattr(group, verb)([view], rank, 0)) for view in views]
+
+    def _communicate(self, calls: Iterable[tuple[int | None, Callable[[Any], Any]]], deadline: float) -> None:
+        """Post all calls, then wait for each. No work outlives this, since it would keep sockets open."""
+        works, peer = [], None
+        try:
+            for peer, call in calls:
+                works.append((peer, call(self._group.process_group)))
+            while works:
+                peer = works[0][0]
+                works.pop(0)[1].wait(
+                    timedelta(milliseconds=max(1, math.ceil((deadline - time.monotonic()) * 1e3)))
+                )
+        except ExecError:
+            raise
+        except RuntimeError as error:
+            who = "a rank" if peer is None else f"rank {peer}"
+            message = f"moving experts: {who} failed, or missed the {self._timeout:g} s deadline ({error})"
+            raise PeerError(message, peer) from None
+        finally:
+            works.clear()
+
+    def _landing(self, move: Move) -> Expert:
+        slots = self._weights[move.layer]
+        if move.held_until is None and move.dst_slot < len(slots):
+            return slots[move.dst_slot]  # type: ignore[no-any-return]
+        expert = self._spare[move] = tuple(torch.empty_like(tensor) for tensor in slots[0])
+        return expert
+
+    def _settle(self, number: int) -> None:
+        for move in [move for move in self._spare if (move.held_until or 0) <= number]:
+            expert = self._spare.pop(move)
+            if self._in_place:
+                _copy(self._weights[move.layer][move.dst_slot], expert)
+            else:
+                self._weights[move.layer][move.dst_slot] = expert
+
+
+def _copy(into: Expert, source: Expert) -> None:
+    with torch.inference_mode():  # Parameters, and tensors that were made in this mode, can then be written.
+        for target, tensor in zip(into, source, strict=True):
+            target.copy_(tensor)
+
+
+def _form(name: str, expert: object) -> list[tuple[tuple[int, ...], torch.dtype]]:
+    if not isinstance(expert, tuple | list) or not all(isinstance(t, torch.Tensor) for t in expert):
+        raise PlanError(f"{name}={reprlib.repr(expert)} is not an expert; use a tuple of tensors")
+    return [(tuple(tensor.shape), tensor.dtype) for tensor in expert]
+
+
+def _forms(weights: list[list[Any]], layers: int, slots: int) -> list[Any]:
+    """The shapes and types of an expert's tensors in each layer, once `weights` is found usable."""
+    if len(instance("weights", weights, list)) != layers:
+        raise PlanError(f"weights has {len(weights)} layers; pass the plan's {layers}")
+    forms = []
+    for layer, experts in enumerate(weights):
+        if len(instance(f"weights[{layer}]", experts, list)) < slots:
+            raise PlanError(f"weights[{layer}] has {len(experts)} slots; pass {slots}")
+        forms.append(_form(f"weights[{layer}][0]", experts[0]))
+        for slot, expert in enumerate(experts):
+            name = f"weights[{layer}][{slot}]"
+            if _form(name, expert) != forms[-1] or not all(t.is_contiguous() for t in expert):
+                raise PlanError(
+                    f"{name} is unlike slot 0, or strided; use contiguous tensors like {forms[-1]}"
+                )
+    return forms

@@ -1,0 +1,181 @@
+"""From two placements to copies: who reads which expert from whom, and in which round."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+
+import attrs
+import numpy as np
+
+from eeplan._values import instance, whole
+from eeplan.errors import PlanError
+from eeplan.experts._placement import EMPTY, Placement, roster
+from eeplan.views import Record, Shown
+
+Slot = tuple[int, int, int]  # layer, rank, slot
+Copy = tuple[int, Slot | None, Slot]  # expert, source, destination
+
+
+@attrs.frozen
+class Move:
+    """One expert's weights, read from a slot of the old placement, or from the checkpoint if `src` is None.
+
+    They travel in round `round`. They land in spare memory and take their slot after round `held_until`;
+    if that is None, they land in the slot itself.
+    """
+
+    layer: int
+    expert: int
+    src: int | None
+    src_slot: int | None
+    dst: int
+    dst_slot: int
+    round: int
+    held_until: int | None
+
+
+@attrs.frozen(repr=False)
+class MovePlan(Shown):
+    """The moves from `old` to `new`. Old ranks keep their numbers here, and joiners follow them.
+
+    `members` take part, in the order of their process group; `new_ranks[i]` is the member that becomes
+    rank `i`. No rank holds more than `spare` experts outside its slots, if that is not None.
+    """
+
+    old: Placement
+    new: Placement
+    members: tuple[int, ...]
+    new_ranks: tuple[int, ...]
+    spare: int | None
+    moves: tuple[Move, ...]
+
+    @property
+    def rounds(self) -> int:
+        """1 if every weight can move while the old placement serves."""
+        return 1 + max((move.round for move in self.moves), default=0)
+
+    @property
+    def reloads(self) -> tuple[tuple[int, int], ...]:
+        """Each (layer, expert) that no live rank holds."""
+        return tuple(sorted({(move.layer, move.expert) for move in self.moves if move.src is None}))
+
+    @property
+    def crossing(self) -> float:
+        """The share of the new slots that is filled from another rank or from the checkpoint."""
+        return sum(move.src != move.dst for move in self.moves) / self.new.slots.size
+
+    @property
+    def spare_needed(self) -> int:
+        """The most experts that any rank holds outside its slots at once."""
+        held = Counter(
+            (move.dst, number)
+            for move in self.moves
+            if move.held_until is not None
+            for number in range(move.round, move.held_until + 1)
+        )
+        return max(held.values(), default=0)
+
+    def records(self) -> list[Record]:
+        """One row a move."""
+        return [attrs.asdict(move) for move in self.moves]
+
+    def _headline(self) -> str:
+        return (
+            f"{self.old.ranks} -> {self.new.ranks} ranks, {self.crossing:.1%} of slots cross ranks; "
+            f"moves {len(self.moves):,}, rounds {self.rounds}, spare needed {self.spare_needed:,}, "
+            f"reloads {len(self.reloads):,}"
+        )
+
+    def __repr__(self) -> str:
+        return f"<MovePlan: {self._headline()}>"
+
+
+def plan_moves(
+    old: Placement,
+    new: Placement,
+    *,
+    leaving: Iterable[int] = (),
+    dead: Iterable[int] = (),
+    spare: int | None = None,
+) -> MovePlan:
+    """The copies that turn `old` into `new`. Pass the `leaving` and `dead` that `place` was given.
+
+    A leaving rank still sends; a dead one does not. `spare` is how many experts, over all layers, a rank
+    can hold beside its slots: 1 is always enough, and None sets no bound.
+    """
+    instance("old", old, Placement)
+    instance("new", new, Placement)
+    if (old.layers, old.experts) != (new.layers, new.experts):
+        raise PlanError(
+            f"new has {new.layers} layers x {new.experts} experts; "
+            f"place it for the same model as old, {old.layers} x {old.experts}"
+        )
+    spare = None if spare is None else whole("spare", spare, 1)
+    alive, staying = roster(old.ranks, new.ranks, leaving, dead)
+    joiners = range(old.ranks, old.ranks + new.ranks - len(staying))
+    new_ranks = [*staying, *joiners]
+
+    width = max(old.slots_per_rank, new.slots_per_rank)
+    before = np.full((old.layers, joiners.stop, width), EMPTY)
+    before[:, alive, : old.slots_per_rank] = old.slots[:, alive]
+    after = np.full_like(before, EMPTY)
+    after[:, new_ranks, : new.slots_per_rank] = new.slots
+
+    def where(mask: np.ndarray, slots: np.ndarray) -> dict[Slot, int]:
+        return dict(zip(map(tuple, np.argwhere(mask).tolist()), slots[mask].tolist(), strict=True))
+
+    held, wanted = where(before != EMPTY, before), where((after != EMPTY) & (after != before), after)
+    copies = _choose_sources(held, wanted, old.nodes + new.nodes[len(staying) :])
+    return MovePlan(old, new, (*alive, *joiners), tuple(new_ranks), spare, _schedule(copies, held, spare))
+
+
+def _choose_sources(held: dict[Slot, int], wanted: dict[Slot, int], nodes: tuple[int, ...]) -> list[Copy]:
+    """Read from the nearest holders, and among them from the one that has sent the least."""
+    holders = defaultdict(list)
+    for slot, expert in held.items():
+        holders[slot[0], expert].append(slot)
+    options = {}
+    for dst, expert in wanted.items():
+        layer, rank, _ = dst
+        anywhere = holders[layer, expert]
+        near = [src for src in anywhere if nodes[src[1]] == nodes[rank]]
+        options[dst] = [src for src in near if src[1] == rank] or near or anywhere
+    sent, sources = [0] * len(nodes), {}
+    for dst in sorted(options, key=lambda dst: len(options[dst])):  # Those with no choice go first.
+        if options[dst]:
+            src = sources[dst] = min(options[dst], key=lambda src: sent[src[1]])
+            sent[src[1]] += src[1] != dst[1]
+    return [(expert, sources.get(dst), dst) for dst, expert in wanted.items()]
+
+
+def _schedule(copies: list[Copy], held: dict[Slot, int], spare: int | None) -> tuple[Move, ...]:
+    """Start each copy in the first round in which its slot is free or its rank has spare memory.
+
+    A copy has one source and a slot has one writer, so copies that wait on each other form simple
+    cycles. One copy into spare memory opens a cycle, and the rest of it then needs none.
+    """
+    readers = Counter(src for _, src, _ in copies)
+    started: list[tuple[Copy, int]] = []
+    parked: list[Slot] = []
+    settled: dict[Slot, int] = {}
+    number = 0
+    while copies:
+        used, now, later = Counter(rank for _, rank, _ in parked), [], []
+        for copy in copies:
+            dst = copy[2]
+            if dst not in held or (number and not readers[dst]):
+                now.append(copy)
+            elif spare is None or used[dst[1]] < spare:
+                used[dst[1]] += 1
+                parked.append(dst)
+                now.append(copy)
+            else:
+                later.append(copy)
+        readers.subtract(src for _, src, _ in now)
+        settled.update((dst, number) for dst in parked if not readers[dst])
+        parked = [dst for dst in parked if readers[dst]]
+        started += [(copy, number) for copy in now]
+        copies, number = later, number + 1
+    return tuple(
+        Move(dst[0], expert, *(src[1:] if src else (None, None)), *dst[1:], number, settled.get(dst))
+        for (expert, src, dst), number in started
+    )

@@ -1,0 +1,114 @@
+"""The exchange of DP sync rows."""
+
+import reprlib
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+from eeexec.errors import PeerError
+from eeexec.groups import Group
+from eeplan import PlanError
+from eeplan._values import instance
+from eeplan.step import Decision, SyncConfig, decide
+from eeplan.step._row import checked_row
+
+
+class DPSync:
+    """Exchanges rows as `config.carrier` says, through buffers that it reuses. One thread uses it at a time.
+
+    `timeout` bounds each collective, in seconds; None leaves that to the group's own timeout.
+    """
+
+    def __init__(self, config: SyncConfig, *, timeout: float | None = 60.0) -> None:
+        self.config = instance("config", config, SyncConfig)
+        if timeout is not None and not (type(timeout) in (int, float) and 0.001 <= timeout <= 1e7):
+            raise PlanError(
+                f"timeout={reprlib.repr(timeout)} is not a wait; use 0.001 to 1e7 seconds, or None"
+            )
+        self._wait = () if timeout is None else (timedelta(seconds=timeout),)
+        self._options: dict[str, Any] = {
+            "all_gather": c10d.AllgatherOptions(),  # type: ignore[attr-defined]
+            "all_reduce": dist.AllreduceOptions(),
+            "gather": dist.GatherOptions(),
+            "broadcast": dist.BroadcastOptions(),
+        }
+        for options in self._options.values() if self._wait else ():
+            (options.timeout,) = self._wait
+        self._options["gather"].rootRank = self._options["broadcast"].rootRank = 0
+        self._allocate()
+
+    def _allocate(self) -> None:
+        """One tensor holds all rows, then the live flags, then this rank's row; a device has a host twin."""
+        if self.config.carrier is None:
+            return
+        ranks, width, device = self.config.ranks, self.config.row_width, self.config.carrier.device
+        sizes = [ranks * width, ranks, width]
+        with torch.inference_mode(False):
+            self._host = torch.zeros(sum(sizes), dtype=torch.int64, device="cpu", pin_memory=device != "cpu")
+            self._wire = self._host.to(device)
+            self._rows, self._live, self._row = self._wire.split(sizes)
+            self._slots = list(self._rows.view(ranks, width))
+            rows, live, self._staged = self._host.split(sizes)
+        self._host_rows, self._host_live = rows.numpy().reshape(ranks, width), live.numpy()
+        self._host_row = self._staged.numpy()
+
+    def exchange(
+        self, group: Group | dist.ProcessGroup | None, row: Sequence[int], *, live: Any = None
+    ) -> Decision:
+        """Send `row` and decide from everyone's. `group` is unused where the sync is skipped.
+
+        `live` is a flag for each rank, as a sequence or a tensor; a tensor is read after the collective,
+        which may update it. After a `PeerError`, destroy the group: that also frees the other ranks.
+        """
+        config = self.config
+        row = checked_row(config, row)
+        if config.carrier is None:
+            return decide(config, (row,))
+        peers = (
+            group.process_group if isinstance(group, Group) else instance("group", group, dist.ProcessGroup)
+        )
+        if peers.size() != (size := config.elastic_world or config.ranks):
+            raise PlanError(
+                f"group has {peers.size()} ranks and the config {size}; build both for the same ranks"
+            )
+        if live is not None and not (hasattr(live, "__len__") and len(live) == config.ranks):
+            raise PlanError(
+                f"live={reprlib.repr(live)} is not a flag for each rank; pass {config.ranks} booleans"
+            )
+
+        on_device = self._wire is not self._host
+        self._host_row[:] = row
+        if on_device:
+            self._row.copy_(self._staged, non_blocking=True)
+        try:
+            self._collect(peers, config.carrier.collective)
+        except RuntimeError as error:
+            del peers  # the traceback must not keep the group's sockets open
+            self._allocate()  # a late write from the failed collective must not land in the next one
+            raise PeerError(f"the DP sync failed: a rank died or missed the deadline ({error})") from None
+        if isinstance(live, torch.Tensor):
+            if live.is_cpu:
+                live = live.numpy()
+            else:
+                self._live.copy_(live)
+                live = self._host_live
+        if on_device:
+            self._host.copy_(self._wire)
+        return decide(config, self._host_rows, live=live)
+
+    def _collect(self, peers: Any, collective: str) -> None:
+        options, wait = self._options, self._wait
+        if collective == "all_gather":
+            peers._allgather_base(self._rows, self._row, options["all_gather"]).wait(*wait)
+        elif collective == "gather_broadcast":
+            peers.gather([] if peers.rank() else [self._slots], [self._row], options["gather"]).wait(*wait)
+            peers.broadcast([self._rows], options["broadcast"]).wait(*wait)
+        else:
+            self._rows.zero_()
+            if (rank := peers.rank()) < len(self._slots):  # a rank that is still joining has no slot
+                self._slots[rank].copy_(self._row)
+            peers.allreduce([self._rows], options["all_reduce"]).wait(*wait)

@@ -1,0 +1,55 @@
+"""Checks for the kinds of field that step values have. They run on every step, so good input is fast."""
+
+import reprlib
+from typing import Any
+
+import attrs
+import numpy as np
+
+from eeplan._values import count, one_of, whole
+from eeplan.errors import PlanError
+
+MAX_TOKENS = 2**24
+_INT = {int}
+
+
+def boolean(name: str, value: Any) -> bool:
+    if value is True or value is False:
+        return value
+    if not isinstance(value, np.bool_):
+        raise PlanError(f"{name}={reprlib.repr(value)} is not a boolean; use True or False")
+    return bool(value)
+
+
+def wholes(name: str, values: Any, low: int = 0) -> tuple[int, ...]:
+    """A list, tuple, range or array as plain ints, each `low` or more."""
+    if type(values) is not tuple:
+        items = values.tolist() if hasattr(values, "tolist") else values
+        if not isinstance(items, list | tuple | range) or items[MAX_TOKENS : MAX_TOKENS + 1]:
+            raise PlanError(f"{name}={reprlib.repr(values)} is not a list of counts; use one like (8, 16)")
+        values = tuple(items)
+    if not values or (_INT.issuperset(map(type, values)) and min(values) >= low):
+        return values
+    return tuple(whole(f"{name}[{index}]", value, low) for index, value in enumerate(values))
+
+
+def flag(default: bool = False) -> Any:
+    check = attrs.Converter(lambda value, field: boolean(field.name, value), takes_field=True)
+    return attrs.field(default=default, converter=check)
+
+
+def number(default: int | None, low: int, high: int) -> Any:
+    """A whole number. It may be None where None is its default."""
+    check = count(low, high)
+    return attrs.field(
+        default=default, converter=attrs.converters.optional(check) if default is None else check
+    )
+
+
+def word(default: str | None, *others: str) -> Any:
+    def check(_: object, field: Any, value: Any) -> None:
+        one_of(
+            field.name, value if value is None or isinstance(value, str) else repr(value), (default, *others)
+        )
+
+    return attrs.field(default=default, validator=check)

@@ -1,18 +1,49 @@
-"""Process groups that stand apart from torch's default group, and can be destroyed and rebuilt."""
+"""Process groups that stand apart from torch's default group, and can be destroyed and rebuilt.
 
+Ranks keep no count of their own, which a failure could put out of step: the store numbers each attempt to
+build a group. In an attempt the ranks meet, connect, and meet again. A meeting's verdict is written once, by
+the last rank to arrive or the first to give up, so either all ranks have the group or none has. The last
+rank to destroy a group deletes its keys and those of earlier attempts; only the attempt's number stays.
+"""
+
+import hashlib
+import numbers
+import reprlib
 import socket
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import ExitStack, suppress
 from datetime import timedelta
-from typing import Any
+from functools import partial
+from typing import TypeVar
+from urllib.parse import quote
 
-import torch
 import torch.distributed as dist
 
+from eeexec import devices
 from eeexec.errors import ExecError, PeerError
-from eeplan._values import one_of, whole
+from eeplan import PlanError
+from eeplan._values import MAX_RANKS, instance, whole
+
+__all__ = ["Group", "connect_store", "serve_store"]
+
+T = TypeVar("T")
+
+_GRACE = 5.0  # seconds for a store or a library to return from a call that should not wait
+_YEAR = 365 * 86_400
+
+
+def _seconds(timeout: float) -> float:
+    if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real) or not 0.001 <= timeout <= _YEAR:
+        raise PlanError(f"timeout={timeout!r} is not a usable time; give seconds, from 0.001 to {_YEAR:,}")
+    return float(timeout)
 
 
 def serve_store(host: str = "127.0.0.1", port: int = 0, timeout: float = 60.0) -> dist.TCPStore:
     """Start a store that listens on `host` alone. Port 0 picks a free one: read `.port`."""
+    timeout, port = _seconds(timeout), whole("port", port, 0, 65_535)
     listener = socket.create_server((host, port), backlog=4096)  # TCPStore itself binds every interface
     port = listener.getsockname()[1]
     return dist.TCPStore(
@@ -28,37 +59,37 @@ def serve_store(host: str = "127.0.0.1", port: int = 0, timeout: float = 60.0) -
 def connect_store(host: str, port: int, timeout: float = 60.0) -> dist.TCPStore:
     """A client of the store at `host:port`. A waiting client blocks, so give each thread its own."""
     try:
-        return dist.TCPStore(host, port, timeout=timedelta(seconds=timeout))
+        return dist.TCPStore(
+            host, whole("port", port, 1, 65_535), timeout=timedelta(seconds=_seconds(timeout))
+        )
     except RuntimeError as error:
         raise PeerError(f"no store answered at {host}:{port} within {timeout:g} s; start it first") from error
 
 
-def _gloo(store: dist.Store, rank: int, size: int, timeout: timedelta) -> tuple[Any, Any]:
-    return dist.ProcessGroup.BackendType.GLOO, dist.ProcessGroupGloo(store, rank, size, timeout)
+def _within(seconds: float, call: Callable[[], T]) -> T:
+    """`call()`, or `TimeoutError`. A call that is stuck inside a library is left to its own thread."""
+    outcome: Future[T] = Future()
 
+    def run() -> None:
+        try:
+            outcome.set_result(call())
+        except Exception as error:
+            outcome.set_exception(error)
 
-def _nccl(store: dist.Store, rank: int, size: int, timeout: timedelta) -> tuple[Any, Any]:
-    options = dist.ProcessGroupNCCL.Options()
-    options._timeout = timeout
-    return dist.ProcessGroup.BackendType.NCCL, dist.ProcessGroupNCCL(store, rank, size, options)
-
-
-def _hccl(store: dist.Store, rank: int, size: int, timeout: timedelta) -> tuple[Any, Any]:
-    from torch_npu._C._distributed_c10d import ProcessGroupHCCL
-
-    options = ProcessGroupHCCL.Options()
-    options._timeout = timeout
-    return dist.ProcessGroup.BackendType.CUSTOM, ProcessGroupHCCL(store, rank, size, options)
-
-
-_BACKENDS = {"cpu": _gloo, "cuda": _nccl, "npu": _hccl}
+    thread = threading.Thread(target=run, name="eeplan-group", daemon=True)
+    thread.start()
+    thread.join(seconds)
+    if not outcome.done():
+        raise TimeoutError(f"no answer within {seconds:g} s")
+    return outcome.result()
 
 
 class Group:
     """A handle on one process group. It stays valid for its holders across `destroy` and `restore`.
 
-    All `size` ranks construct it with the same store and name. `device` picks the library: gloo for
-    "cpu", NCCL for "cuda", HCCL for "npu". `timeout` bounds, in seconds, the rendezvous and each collective.
+    All `size` ranks construct it with the same store and name. `device` picks the library: gloo for "cpu",
+    NCCL for "cuda", HCCL for "npu"; in a thread that has not chosen its device, add the index ("cuda:3").
+    `timeout` bounds, in seconds, the wait for the other ranks, then the connecting, and each collective.
     """
 
     def __init__(
@@ -71,11 +102,14 @@ class Group:
         device: str = "cpu",
         timeout: float = 60.0,
     ) -> None:
-        self.size = whole("size", size, 1)
-        self.rank = whole("rank", rank, 0, size - 1)
-        self.device = one_of("device", device, _BACKENDS)
-        self.store, self.name, self.timeout = store, name, timeout
-        self._generation = 0
+        self.size = whole("size", size, 1, MAX_RANKS)
+        self.rank = whole("rank", rank, 0, self.size - 1)
+        self.store, self.name = instance("store", store, dist.Store), instance("name", name, str)
+        self.device, self.timeout = device, _seconds(timeout)
+        self._device = devices.get(device)
+        self._prefix = f"eeplan/group/{quote(name, safe='')}/{self.size}"
+        self._keys = dist.PrefixStore(self._prefix, store)
+        self._attempt = -1
         self._group: dist.ProcessGroup | None = None
         self.restore()
 
@@ -90,27 +124,86 @@ class Group:
             raise ExecError(f"group {self.name!r} is destroyed; restore it before a collective")
         return self._group
 
+    @property
+    def communicator_name(self) -> str:
+        """What MC2's kernels take as their group. It changes with each restore."""
+        return self._device.communicator_name(self.process_group)
+
     def restore(self) -> None:
-        """Build the group with the other ranks, unless it is alive."""
+        """Build the group with the other ranks, unless it is alive. Retry it after a `PeerError`."""
         if self._group is not None:
             return
-        store = dist.PrefixStore(f"eeplan/group/{self.name}/{self._generation}", self.store)
         try:
-            kind, backend = _BACKENDS[self.device](
-                store, self.rank, self.size, timedelta(seconds=self.timeout)
-            )
-        except RuntimeError as error:
-            raise PeerError(
-                f"group {self.name!r}: not all {self.size} ranks joined within {self.timeout:g} s ({error})"
-            ) from error
-        group = dist.ProcessGroup(store, self.rank, self.size)
-        group._set_default_backend(kind)
-        group._register_backend(torch.device(self.device), kind, backend)
-        self._group = group
-        self._generation += 1
+            self._attempt = _within(self.timeout + _GRACE, self._join)
+            self._group = _within(self.timeout + _GRACE, partial(self._connect, self._attempt))
+        except PeerError:
+            raise
+        except (RuntimeError, TimeoutError) as error:
+            raise PeerError(f"group {self.name!r} could not be built: {error}") from error
 
     def destroy(self) -> None:
-        """Drop the group. Closing its sockets is also what frees peers that wait on this rank."""
-        group, self._group = self._group, None
-        if group is not None:
-            group.shutdown()
+        """Drop the group, needing no other rank. Closing its sockets also frees peers that wait on this one.
+
+        If work that a silent peer never answers is in the way, the rest happens in the background.
+        """
+        if self._group is None:
+            return
+        last_reference, attempt = [self._group], self._attempt
+        self._group = None
+
+        def close() -> None:
+            self._device.disconnect(last_reference.pop())
+            with suppress(RuntimeError):  # A store that is gone has no keys to delete.
+                if self._arrive(f"{attempt}/left"):
+                    for key in self._keys.list_keys():
+                        if key != "attempt" and int(key.partition("/")[0]) <= attempt:
+                            self._keys.delete_key(key)
+
+        with suppress(TimeoutError):
+            _within(_GRACE, close)
+
+    def _join(self) -> int:
+        deadline = time.monotonic() + self.timeout
+        while True:
+            attempt = self._keys.add("attempt", 0)
+            met = self._meet(f"{attempt}/joined", deadline)
+            self._keys.compare_set("attempt", str(attempt), str(attempt + 1))
+            if met:
+                return attempt
+            if time.monotonic() >= deadline:  # Otherwise another rank gave up, and may yet retry.
+                raise self._absent(f"{attempt}/joined", "join")
+
+    def _connect(self, attempt: int) -> dist.ProcessGroup:
+        deadline, meeting = time.monotonic() + self.timeout, f"{attempt}/connected"
+        digest = hashlib.sha256(self._prefix.encode()).hexdigest()[:16]  # HCCL cuts long names short
+        store = dist.PrefixStore(f"{attempt}/library", self._keys)
+        with ExitStack() as undo:
+            undo.callback(self._keys.compare_set, meeting, "", "no")
+            group = self._device.connect(
+                store, f"eeplan_{digest}_{attempt}", self.rank, self.size, self.timeout
+            )
+            undo.callback(self._device.disconnect, group)
+            if not self._meet(meeting, deadline):
+                raise self._absent(meeting, "connect")
+            undo.pop_all()
+        return group
+
+    def _arrive(self, meeting: str) -> bool:
+        """Whether this rank is the last to arrive. A restarted rank is not counted twice."""
+        first_time = self._keys.add(f"{meeting}/{self.rank}", 1) == 1
+        return first_time and self._keys.add(f"{meeting}/count", 1) == self.size
+
+    def _meet(self, meeting: str, deadline: float) -> bool:
+        last, pause = self._arrive(meeting), 0.0002
+        # Polling, unlike the store's own wait, leaves the client free for other threads.
+        while not (last or self._keys.check([meeting]) or time.monotonic() >= deadline):
+            time.sleep(pause := min(pause * 1.3, 0.05))
+        verdict = "yes" if last and time.monotonic() < deadline else "no"
+        return self._keys.compare_set(meeting, "", verdict) == b"yes"
+
+    def _absent(self, meeting: str, verb: str) -> PeerError:
+        keys = set(self._keys.list_keys())
+        absent = [rank for rank in range(self.size) if f"{meeting}/{rank}" not in keys]
+        who = f"ranks {reprlib.repr(absent)} of {self.size}" if absent else "a rank"
+        message = f"group {self.name!r}: {who} did not {verb} within {self.timeout:g} s"
+        return PeerError(message, absent[0] if absent else None)

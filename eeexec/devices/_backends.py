@@ -1,0 +1,193 @@
+"""The device protocol, and its CPU, CUDA and NPU back ends."""
+
+import importlib
+import mmap
+import re
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+import torch.distributed as dist
+
+from eeexec.errors import ExecError
+from eeplan import PlanError
+from eeplan._values import instance, one_of
+
+Call = Callable[[], torch.Tensor]
+
+
+class Device(Protocol):
+    """All that differs between devices. `connect` and `disconnect` may be called from any thread."""
+
+    def connect(
+        self, store: dist.Store, name: str, rank: int, size: int, timeout: float
+    ) -> dist.ProcessGroup:
+        """A group with its communicator built. `name` is the same on its ranks and is never used twice."""
+
+    def disconnect(self, group: dist.ProcessGroup) -> None:
+        """Free a group's communicator."""
+
+    def communicator_name(self, group: dist.ProcessGroup) -> str:
+        """The name by which fused kernels, such as MC2's, find a group's communicator."""
+
+    def capture(self, calls: Sequence[Call]) -> list[Call]:
+        """For each call, a function that replays it. They share memory, so replay one at a time."""
+
+    def synchronize(self) -> None:
+        """Wait for all queued work."""
+
+    def used_bytes(self) -> int:
+        """The memory in use, once the allocator has handed back what it only caches."""
+
+
+def _wrap(store: dist.Store, name: str, backend: Any, kind: Any, device: str) -> dist.ProcessGroup:
+    group = dist.ProcessGroup(store, backend.rank(), backend.size())
+    group._set_default_backend(kind)
+    group._register_backend(torch.device(device), kind, backend)
+    group._set_group_name(name)  # type: ignore[arg-type]
+    return group
+
+
+class _Cpu:
+    """gloo, and eager replay."""
+
+    def connect(
+        self, store: dist.Store, name: str, rank: int, size: int, timeout: float
+    ) -> dist.ProcessGroup:
+        backend = dist.ProcessGroupGloo(store, rank, size, timedelta(seconds=timeout))
+        return _wrap(store, name, backend, dist.ProcessGroup.BackendType.GLOO, "cpu")
+
+    def disconnect(self, group: dist.ProcessGroup) -> None:
+        group.shutdown()  # The sockets close with the last reference.
+
+    def communicator_name(self, group: dist.ProcessGroup) -> str:
+        return group.group_name
+
+    def capture(self, calls: Sequence[Call]) -> list[Call]:
+        return list(calls)
+
+    def synchronize(self) -> None:
+        pass
+
+    def used_bytes(self) -> int:
+        statm = Path("/proc/self/statm")  # Linux only; its second figure is the resident pages
+        return int(statm.read_text().split()[1]) * mmap.PAGESIZE if statm.exists() else 0
+
+
+class _Accelerator:
+    """What `torch.cuda` and `torch_npu.npu` spell alike."""
+
+    def __init__(self, kind: str, api: Any, graph: Callable[[], Any], index: int | None) -> None:
+        count = api.device_count() if api.is_available() else 0
+        if (index or 0) >= count:
+            spelled = kind if index is None else f"{kind}:{index}"
+            raise PlanError(
+                f"device={spelled!r} is not among this host's {count} {kind} devices; 'cpu' always works"
+            )
+        self._api, self._graph = api, graph
+        self._index: int = api.current_device() if index is None else index
+
+    def capture(self, calls: Sequence[Call]) -> list[Call]:
+        def replay(graph: Any, output: torch.Tensor) -> torch.Tensor:
+            graph.replay()
+            return output
+
+        replays: list[Call] = []
+        with self._api.device(self._index):
+            pool, stream = self._api.graph_pool_handle(), self._api.Stream()
+            for call in calls:
+                self.synchronize()
+                with self._api.stream(stream):
+                    call()  # What a first call sets up lazily cannot be captured.
+                graph = self._graph()
+                # "thread_local" lets other threads, such as a group's watchdog, use the device meanwhile.
+                with self._api.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
+                    output = call()
+                replays.append(partial(replay, graph, output))
+        return replays
+
+    def synchronize(self) -> None:
+        self._api.synchronize(self._index)
+
+    def used_bytes(self) -> int:
+        self._api.empty_cache()
+        free, total = self._api.mem_get_info(self._index)
+        return int(total - free)
+
+
+class _Cuda(_Accelerator):
+    """NCCL and CUDA graphs."""
+
+    def __init__(self, index: int | None) -> None:
+        super().__init__("cuda", torch.cuda, torch.cuda.CUDAGraph, index)
+
+    def connect(
+        self, store: dist.Store, name: str, rank: int, size: int, timeout: float
+    ) -> dist.ProcessGroup:
+        self._api.set_device(self._index)
+        options = dist.ProcessGroupNCCL.Options()
+        options._timeout = timedelta(seconds=timeout)
+        options.group_name = name  # type: ignore[assignment]
+        backend = dist.ProcessGroupNCCL(store, rank, size, options)
+        group = _wrap(store, name, backend, dist.ProcessGroup.BackendType.NCCL, "cuda")
+        # The first collective builds the communicator. An eager connect would too, but it also makes
+        # sends and receives with different peers queue behind each other.
+        with self._api.stream(self._api.Stream()):
+            probe = torch.zeros(1, device=f"cuda:{self._index}")
+            dist.all_reduce(probe, group=group)
+            probe.item()
+        return group
+
+    def disconnect(self, group: dist.ProcessGroup) -> None:
+        self._api.set_device(self._index)
+        group.abort()  # shutdown() would wait for kernels that a dead peer never lets finish.
+
+    def communicator_name(self, group: dist.ProcessGroup) -> str:
+        return group.group_name
+
+
+class _Npu(_Accelerator):
+    """HCCL and ACL graphs."""
+
+    def __init__(self, index: int | None) -> None:
+        try:
+            self._torch_npu = importlib.import_module("torch_npu")
+        except ImportError as error:
+            raise ExecError(f"device 'npu' needs torch_npu ({error}); install torch-npu and CANN") from error
+        super().__init__("npu", self._torch_npu.npu, self._torch_npu.npu.NPUGraph, index)
+
+    def connect(
+        self, store: dist.Store, name: str, rank: int, size: int, timeout: float
+    ) -> dist.ProcessGroup:
+        self._api.set_device(self._index)
+        hccl = self._torch_npu._C._distributed_c10d.ProcessGroupHCCL
+        options = hccl.Options()
+        options._timeout = timedelta(seconds=timeout)
+        options.group_id = name  # HCCL names the communicator after it.
+        options.global_ranks_in_group = list(range(size))  # With none, it would replace the default group.
+        group = _wrap(
+            store, name, hccl(store, rank, size, options), dist.ProcessGroup.BackendType.CUSTOM, "npu"
+        )
+        self.communicator_name(group)  # Asking for the name builds the communicator.
+        return group
+
+    def disconnect(self, group: dist.ProcessGroup) -> None:
+        self._api.set_device(self._index)
+        group.shutdown()
+
+    def communicator_name(self, group: dist.ProcessGroup) -> str:
+        backend: Any = group._get_backend(torch.device("npu"))
+        with self._api.device(self._index):
+            return str(backend.get_hccl_comm_name(group.rank()))
+
+
+def get(device: str) -> Device:
+    """The back end for "cpu", "cuda" or "npu". Without an index ("cuda:1"), this thread's current one."""
+    indexed = re.fullmatch(r"(\w+):([0-9]{1,4})", instance("device", device, str))
+    kind, index = (indexed[1], int(indexed[2])) if indexed else (device, None)
+    if one_of("device", kind, ("cpu", "cuda", "npu")) == "cpu":
+        return _Cpu()
+    return _Cuda(index) if kind == "cuda" else _Npu(index)

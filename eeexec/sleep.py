@@ -1,0 +1,189 @@
+"""Applies `eeplan.sleep`'s plans to a worker's groups, graphs, regions and memory."""
+
+import time
+from collections.abc import Callable, Iterable, Mapping
+from itertools import pairwise
+from typing import Any, Protocol
+
+import attrs
+
+from eeexec import devices
+from eeexec.errors import ExecError, PeerError
+from eeexec.groups import Group
+from eeplan import PlanError
+from eeplan import sleep as plans
+from eeplan._values import instance, one_of
+from eeplan.views import Record, Shown, format_bytes
+
+__all__ = ["Memory", "Regions", "Report", "Sleeper"]
+
+_METHODS: Mapping[type[plans.Action], str] = {
+    plans.Unregister: "unregister",
+    plans.DropGraphs: "drop",
+    plans.RestoreGroup: "restore",
+    plans.RefreshDispatcher: "__call__",
+    plans.RestoreMemory: "restore",
+    plans.RebuildDerived: "__call__",
+    plans.Register: "register",
+    plans.CaptureGraphs: "capture",
+}
+
+
+class Memory(Protocol):
+    """The engine's hooks for the memory under one tag. One that raises must leave things as they were."""
+
+    def release(self, offload: bool, /) -> None:
+        """Free the memory, first copying it to the host if `offload`."""
+
+    def restore(self) -> None:
+        """Allocate the memory again, and copy back what was offloaded."""
+
+
+class Regions(Protocol):
+    """Memory that is registered with a transport. Every `eeexec.transports` transport is one."""
+
+    def register(self) -> None: ...
+
+    def unregister(self) -> None: ...
+
+
+@attrs.frozen
+class Report(Shown):
+    """What one call did: each action, its time, and the device memory that it freed (negative if it took)."""
+
+    actions: tuple[plans.Action, ...]
+    times: tuple[float, ...]
+    freed: tuple[int, ...]
+
+    @property
+    def seconds(self) -> float:
+        return sum(self.times)
+
+    @property
+    def freed_bytes(self) -> int:
+        return sum(self.freed)
+
+    def records(self) -> list[Record]:
+        return [
+            {"action": type(action).__name__, "name": action.name, "seconds": seconds, "freed_bytes": freed}
+            for action, seconds, freed in zip(self.actions, self.times, self.freed, strict=True)
+        ]
+
+    def _headline(self) -> str:
+        change = f"{'freed' if self.freed_bytes >= 0 else 'took'} {format_bytes(abs(self.freed_bytes))}"
+        return f"{len(self.actions)} actions {change} in {self.seconds:.3f} s"
+
+
+def _having(field: str, things: Mapping[str, Any] | None, *methods: str) -> dict[str, Any]:
+    checked: dict[str, Any] = {} if things is None else dict(instance(field, things, Mapping))  # type: ignore[type-abstract]
+    for name, thing in checked.items():
+        if not all(callable(getattr(thing, method, None)) for method in methods):
+            needs = " and ".join(methods)
+            raise PlanError(f"{field}[{name!r}] is a {type(thing).__name__}; pass an object that has {needs}")
+    return checked
+
+
+class Sleeper:
+    """Puts one worker to sleep and wakes it. Everything that it is given, by name, must be in place.
+
+    `dispatchers` and `derived` are functions: the first are called once groups are back, the second once all
+    memory is. Append pending pipeline sends to `sends`. Call it between steps, from the thread that steps.
+
+    A failed action raises `ExecError` (`PeerError` if another rank is the cause). `state` then says what is
+    held, and the same call finishes the job.
+    """
+
+    def __init__(
+        self,
+        device: str = "cpu",
+        *,
+        groups: Mapping[str, Group] | None = None,
+        graphs: Mapping[str, devices.Graphs] | None = None,
+        memory: Mapping[str, Memory] | None = None,
+        regions: Mapping[str, Regions] | None = None,
+        dispatchers: Mapping[str, Callable[[], object]] | None = None,
+        derived: Mapping[str, Callable[[], object]] | None = None,
+        anchor: str | None = None,
+    ) -> None:
+        self._device = devices.get(device)
+        self._things: dict[str, Any] = {
+            "groups": _having("groups", groups, "destroy", "restore"),
+            "graphs": _having("graphs", graphs, "capture", "drop", "drop_workspaces"),
+            "memory": _having("memory", memory, "release", "restore"),
+            "regions": _having("regions", regions, "register", "unregister"),
+            "dispatchers": _having("dispatchers", dispatchers, "__call__"),
+            "derived": _having("derived", derived, "__call__"),
+        }
+        self._state = plans.Worker(**self._things, anchor=anchor)
+        self.sends: list[Any] = []
+
+    @property
+    def state(self) -> plans.Worker:
+        """What is held now. Run no forward unless `state.can_run`."""
+        if self._state.pending_sends != len(self.sends):
+            self._state = attrs.evolve(self._state, pending_sends=len(self.sends))
+        return self._state
+
+    def sleep(self, level: int = 1, *, tags: Iterable[str] | None = None) -> Report:
+        """Apply `plan_sleep`."""
+        return self._apply(plans.plan_sleep(self.state, level=level, tags=tags))
+
+    def wake(self, tags: Iterable[str] | None = None) -> Report:
+        """Apply `plan_wake`. The other ranks must wake within each group's timeout."""
+        return self._apply(plans.plan_wake(self.state, tags=tags))
+
+    def begin_resize(self) -> None:
+        """Refuse to sleep until `end_resize`. Raises `PlanError` unless the worker is fully awake."""
+        self._state = self._state.begin_resize()
+
+    def end_resize(self) -> None:
+        self._state = self._state.end_resize()
+
+    def recapture(self, *, groups: Mapping[str, Group] | None = None) -> Report:
+        """Apply `plan_recapture`, with `groups` in place of those of the same names.
+
+        Destroy the replaced groups afterwards, once no graph refers to them.
+        """
+        plan, new = plans.plan_recapture(self.state), _having("groups", groups, "destroy", "restore")
+        for name in new:
+            one_of("groups", name, self._state.groups)
+        self._things["groups"].update(new)
+        return self._apply(plan)
+
+    def _apply(self, plan: plans.Plan) -> Report:
+        times: list[float] = []
+        used = [self._device.used_bytes()]
+        try:
+            for action in plan.actions:
+                start = time.perf_counter()
+                self._do(action)
+                times.append(time.perf_counter() - start)
+                used.append(self._device.used_bytes())
+        except Exception as error:
+            message = f"{action} failed: {error}. Call again to finish the job"
+            if isinstance(error, PeerError) or isinstance(action, plans.FinishSends):
+                raise PeerError(message, getattr(error, "rank", None)) from error
+            raise ExecError(message) from error
+        finally:
+            self._state = plan.after if len(times) == len(plan.actions) else plan.after_failure(len(times))
+        return Report(plan.actions, tuple(times), tuple(a - b for a, b in pairwise(used)))
+
+    def _do(self, action: plans.Action) -> None:
+        things, name = self._things, action.name
+        match action:
+            case plans.FinishSends():
+                while self.sends:
+                    self.sends.pop(0).wait()  # A send that failed is over too: a retry must not wait for it.
+            case plans.Synchronize():
+                self._device.synchronize()
+            case plans.DropWorkspaces():
+                things["graphs"][name].drop_workspaces()
+            case plans.DestroyGroup():
+                if things["groups"][name] is not things["groups"].get(
+                    self._state.anchor
+                ):  # under another name
+                    things["groups"][name].destroy()
+            case plans.ReleaseMemory():
+                things["memory"][name].release(action.offload)
+            case _:
+                getattr(things[action.kind][name], _METHODS[type(action)])()

@@ -27,7 +27,7 @@ class MaskBuffer:
                 f"tensor is {tensor.dtype} of shape {tuple(tensor.shape)}; pass a 1-D torch.bool one"
             )
         self.tensor = tensor
-        self._size = len(tensor)
+        self.size = len(tensor)
         self._cells: Any = tensor.numpy() if tensor.device.type == "cpu" else tensor  # numpy writes faster
         self._views: dict[int, torch.Tensor] = {}
         self._lock = threading.Lock()
@@ -38,9 +38,9 @@ class MaskBuffer:
         real, padded = plan.real_tokens, plan.padded_tokens
         view = self._views.get(padded)
         if view is None:
-            if padded > self._size:
+            if padded > self.size:
                 raise PlanError(
-                    f"padded_tokens={padded} overflows a buffer of {self._size}; allocate config.mask_size"
+                    f"padded_tokens={padded} overflows a buffer of {self.size}; allocate config.mask_size"
                 )
             view = self._views[padded] = self.tensor[:padded]
         self._cells[:real] = True

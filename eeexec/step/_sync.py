@@ -45,7 +45,7 @@ class DPSync:
         """One tensor holds all rows, then the live flags, then this rank's row; a device has a host twin."""
         if self.config.carrier is None:
             return
-        ranks, width, device = self.config.ranks, self.config.row_width, self.config.carrier.device
+        ranks, width, device = self.config.ranks, self.config.width, self.config.carrier.device
         sizes = [ranks * width, ranks, width]
         with torch.inference_mode(False):
             self._host = torch.zeros(sum(sizes), dtype=torch.int64, device="cpu", pin_memory=device != "cpu")
@@ -75,27 +75,31 @@ class DPSync:
             raise PlanError(
                 f"group has {peers.size()} ranks and the config {size}; build both for the same ranks"
             )
+        flags_on_device = False
+        if isinstance(live, torch.Tensor):
+            flags_on_device = not live.is_cpu
+            live = live if flags_on_device else live.numpy()  # a view, so it still shows updates
         if live is not None and not (hasattr(live, "__len__") and len(live) == config.ranks):
             raise PlanError(
-                f"live={reprlib.repr(live)} is not a flag for each rank; pass {config.ranks} booleans"
+                f"live={reprlib.repr(live)} is not a flag for each rank; pass {config.ranks} of them"
             )
 
         on_device = self._wire is not self._host
         self._host_row[:] = row
         if on_device:
             self._row.copy_(self._staged, non_blocking=True)
+        failure = None
         try:
             self._collect(peers, config.carrier.collective)
         except RuntimeError as error:
-            del peers  # the traceback must not keep the group's sockets open
+            failure = str(error)
+        if failure is not None:
+            del peers, group  # a traceback must not keep the group's sockets open
             self._allocate()  # a late write from the failed collective must not land in the next one
-            raise PeerError(f"the DP sync failed: a rank died or missed the deadline ({error})") from None
-        if isinstance(live, torch.Tensor):
-            if live.is_cpu:
-                live = live.numpy()
-            else:
-                self._live.copy_(live)
-                live = self._host_live
+            raise PeerError(f"the DP sync failed: a rank died or missed the deadline ({failure})")
+        if flags_on_device:
+            self._live.copy_(live)
+            live = self._host_live
         if on_device:
             self._host.copy_(self._wire)
         return decide(config, self._host_rows, live=live)

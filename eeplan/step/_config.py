@@ -1,6 +1,5 @@
 """The settings of an engine that shape its forward passes, and what follows from them alone."""
 
-import reprlib
 from functools import cached_property
 from typing import Any
 
@@ -9,7 +8,7 @@ import attrs
 from eeplan._values import MAX_RANKS, instance, whole
 from eeplan.errors import PlanError
 from eeplan.step._devices import Device, as_device
-from eeplan.step._fields import MAX_TOKENS, flag, number, wholes
+from eeplan.step._fields import MAX_TOKENS, flag, number, text, wholes
 from eeplan.step._moe_comm import Choices, plan_choices
 
 
@@ -59,7 +58,7 @@ class Config:
     experts: int = number(0, 0, MAX_TOKENS)
     top_k: int = number(1, 0, MAX_TOKENS)
     expert_parallel: bool = flag(True)
-    quantization: str | None = None
+    quantization: str | None = text(None)
     draft: Draft | None = None
     max_batched_tokens: int = number(8192, 1, MAX_TOKENS)
     max_requests: int = number(256, 1, MAX_TOKENS)
@@ -76,10 +75,6 @@ class Config:
         whole("tp * dp * pp * pcp", self.tp * self.dp * self.pp * self.pcp, 1, MAX_RANKS)
         if self.draft is not None:
             instance("draft", self.draft, Draft)
-        if not isinstance(self.quantization, str | None):
-            raise PlanError(
-                f"quantization={reprlib.repr(self.quantization)} is not a name; use a string or None"
-            )
 
     @property
     def ep(self) -> int:

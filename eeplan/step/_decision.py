@@ -9,7 +9,7 @@ import attrs
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from eeplan._values import Ints, Value, array_field, instance
+from eeplan._values import instance
 from eeplan.errors import PlanError
 from eeplan.step._fields import boolean, wholes
 from eeplan.step._row import (
@@ -20,7 +20,6 @@ from eeplan.step._row import (
     MODES,
     PREBUILT,
     RESTING,
-    ROW_FIELDS,
     VERIFY,
     Mode,
     Row,
@@ -30,22 +29,23 @@ from eeplan.step._sync_config import SyncConfig
 from eeplan.views import Record, Shown
 
 # A rank that is not there has no tokens and blocks only the prefill graph, which needs every rank.
-_ABSENT = np.array((0, 0, 1, 0, 1, IDLE, 0, 0, 1, 0, 0))[:, None]
+_ABSENT = (0, 0, 1, 0, 1, int(IDLE), 0, 0, 1, 0, 0)
+_KNOWN_MODES = frozenset(MODES)
 
 
 @attrs.frozen
-class Decision(Value, Shown):
+class Decision(Shown):
     """What every rank concludes from the same rows. A graph or overlap is used only if all vote for it.
 
-    `columns[field, dp_rank]` holds the rows that counted, in the order of `ROW_FIELDS`. `overlap_mode` is
-    the mode that two-batch overlap runs in, or None. `receive_mode` is the bucket that SGLang's receive
-    skipper weighs this step by, and `prefill_ranks` counts the ranks that extend.
+    The tuples have an item for each dp rank; `attention_pairs` is empty with rows of eight. `overlap_mode`
+    is the mode that two-batch overlap runs in, or None. `receive_mode` is the bucket that SGLang's receive
+    skipper weighs this step by. `signal` is the highest that a live rank sent.
     """
 
-    columns: Ints = array_field()
     tokens: tuple[int, ...]
     logprob_tokens: tuple[int, ...]
-    any_tokens: bool
+    modes: tuple[int, ...]
+    attention_pairs: tuple[int, ...]
     any_extend: bool
     decode_graph: bool
     prefill_graph: bool
@@ -54,11 +54,24 @@ class Decision(Value, Shown):
     max_prefix: int
     overlap_mode: Mode | None
     receive_mode: Mode | None
-    prefill_ranks: int
+    signal: int
+
+    @property
+    def any_tokens(self) -> bool:
+        return any(self.tokens)
+
+    @property
+    def prefill_ranks(self) -> int:
+        """How many dp ranks extend: SGLang's cooperation figure."""
+        return sum(map(EXTENDS.__contains__, self.modes))
 
     def records(self) -> list[Record]:
-        rows = [dict(zip(ROW_FIELDS, row, strict=False)) for row in self.columns.T.tolist()]
-        return [{"dp_rank": rank, **row, "mode": Mode(row["mode"]).name} for rank, row in enumerate(rows)]
+        return [
+            {"dp_rank": rank, "mode": MODES[mode].name, "tokens": tokens, "logprob_tokens": scored}
+            for rank, (mode, tokens, scored) in enumerate(
+                zip(self.modes, self.tokens, self.logprob_tokens, strict=True)
+            )
+        ]
 
     def _headline(self) -> str:
         agreed = {
@@ -70,71 +83,72 @@ class Decision(Value, Shown):
         return f"{sum(self.tokens):,} tokens on {len(self.tokens)} dp ranks; agreed on: {votes}"
 
 
-def _array(name: str, values: Any) -> NDArray[Any]:
+def _array(name: str, values: Any, shape: tuple[int, ...], wanted: str) -> NDArray[Any]:
     try:
         array = np.asarray(values)
     except (ValueError, TypeError):
         array = None
-    if array is None or array.dtype.kind not in "biu":
-        raise PlanError(f"{name}={reprlib.repr(values)} is not a regular table of whole numbers; pass one")
+    if array is None or array.dtype.kind not in "biu" or array.shape != shape:
+        raise PlanError(f"{name}={reprlib.repr(values)} is not {wanted}; pass whole numbers of shape {shape}")
     return array
 
 
-def _columns(config: SyncConfig, rows: ArrayLike, live: ArrayLike | None) -> Ints:
-    """The row of each dp rank's first member, a column for each, with absent ranks made idle."""
-    table, width = _array("rows", rows), config.row_width
-    ranks, stride = (config.ranks, config.tp * config.cp) if config.carrier else (1, 1)
-    if table.shape != (ranks, width):
-        whose = "one for each rank" if config.carrier else "only this rank's, as the sync is skipped"
-        raise PlanError(f"rows has shape {table.shape}; pass {ranks} rows of {width} integers: {whose}")
-    columns: Ints = table[::stride].T.astype(np.int64, order="C")
-    if config.elastic_world is not None and np.count_nonzero(columns[MODE]) < ranks // stride:
-        columns[:, ~columns.any(0)] = _ABSENT[:width]
-    if live is not None and config.carrier:
-        flags = _array("live", live)
-        if flags.shape != (ranks,) or (flags.dtype.kind != "b" and not set(flags.tolist()) <= {0, 1}):
-            raise PlanError(f"live={reprlib.repr(live)} is not a flag for each rank; pass {ranks} booleans")
-        if np.count_nonzero(flags) < ranks:
-            columns[:, flags[::stride] == 0] = _ABSENT[:width]
-    return columns
+def _counted(config: SyncConfig, rows: ArrayLike, live: ArrayLike | None) -> NDArray[Any]:
+    """The rows, with absent ranks made idle."""
+    if config.carrier is None:
+        return _array("rows", rows, (1, config.width), "this rank's row alone, as the sync is skipped")
+    table = _array("rows", rows, (config.ranks, config.width), "a row for each rank")
+    present = None
+    if live is not None:
+        flags = _array("live", live, (config.ranks,), "a flag for each rank")
+        if (values := set(flags.tolist())) - {0, 1}:
+            raise PlanError(f"live={reprlib.repr(live)} is not a flag for each rank; pass booleans")
+        if 0 in values:
+            present = flags != 0
+    if config.elastic_world is not None and np.count_nonzero(table[:, MODE]) < config.ranks:
+        present = table.any(1) if present is None else present & table.any(1)
+    if present is None:
+        return table
+    return np.where(present[:, None], table, _ABSENT[: config.row_width] + (0,) * config.signal)
 
 
 def decide(config: SyncConfig, rows: ArrayLike, *, live: ArrayLike | None = None) -> Decision:
     """One decision from every rank's row, in rank order; from `[row]` alone where the sync is skipped.
 
-    `live` has a flag for each rank, and must be the same on all. A rank that is not live counts as idle
-    whatever its row holds, as does an elastic world's empty slot.
+    A dp rank's first member speaks for it. `live` has a flag for each rank, and must be the same on all. A
+    rank that is not live counts as idle whatever its row holds, as does an elastic world's empty slot.
     """
-    columns = _columns(instance("config", config, SyncConfig), rows, live)
-    low, high = np.minimum.reduce(columns, 1).tolist(), np.maximum.reduce(columns, 1).tolist()
-    if min(low) < 0 or low[MODE] not in MODES or high[MODE] not in MODES:
-        bad = (columns < 0).any(0) | ~np.isin(columns[MODE], list(MODES))
-        rank = int(bad.argmax())
-        raise PlanError(f"rows holds {columns[:, rank].tolist()} for dp rank {rank}; pass what sync_row gave")
+    table = _counted(instance("config", config, SyncConfig), rows, live)
+    leaders = table[:: config.tp * config.cp]
+    tokens, scored, decode_graph, extend, overlap, modes, prefill_graph, prefix, *wide = leaders.T.tolist()
+    seen = set(modes)
+    if not seen <= _KNOWN_MODES or leaders.item(leaders.argmin()) < 0:
+        rank, row = next(
+            (r, row) for r, row in enumerate(leaders.tolist()) if min(row) < 0 or row[MODE] not in MODES
+        )
+        raise PlanError(f"rows holds {row} for dp rank {rank}; pass what sync_row gave")
+    draft_graph, health_check, pairs = wide[:3] if config.row_width > 8 else ((), (), ())
 
-    ranks_in = np.bincount(columns[MODE]).tolist()
-    working = {mode for mode, ranks in enumerate(ranks_in) if ranks} - RESTING
+    working = seen - RESTING
     only = MODES[min(working)] if len(working) == 1 else None
-    if not working or only is VERIFY:
+    if not working or only is VERIFY or only is DECODE:
         receive_mode = only
     else:
-        receive_mode = DECODE if working <= {DECODE, VERIFY} else Mode.EXTEND
-    tokens, logprob_tokens = columns[:2].tolist()
-    wide = config.row_width > 8
+        receive_mode = DECODE if working == {DECODE, VERIFY} else Mode.EXTEND
     return Decision(
-        columns,
         tuple(tokens),
-        tuple(logprob_tokens),
-        high[0] > 0,
-        high[3] > 0,
-        low[2] > 0,
-        low[6] > 0,
-        not wide or low[8] > 0,
-        wide and high[9] > 0,
-        high[7],
-        only if config.two_batch_overlap and low[4] else None,
+        tuple(scored),
+        tuple(modes),
+        tuple(pairs),
+        any(extend),
+        all(decode_graph),
+        all(prefill_graph),
+        all(draft_graph),
+        any(health_check),
+        max(prefix) if any(prefix) else 0,
+        only if config.two_batch_overlap and all(overlap) else None,
         receive_mode,
-        sum([ranks_in[mode] for mode in working & EXTENDS]),
+        int(table[:, -1].max()) if config.signal else 0,
     )
 
 
@@ -172,8 +186,8 @@ def converts_to_extend(
     return len(counts) < 2 or 0 not in counts
 
 
-def plan_action(config: SyncConfig, decision: Decision, row: Row) -> Action:
-    """What the rank that sent `row` does."""
+def plan_action(config: SyncConfig, decision: Decision, row: Row, *, global_tokens: bool = True) -> Action:
+    """What the rank that sent `row` does. `global_tokens`: its batch needs every rank's count."""
     instance("config", config, SyncConfig)
     instance("decision", decision, Decision)
     row = checked_row(config, row)
@@ -181,7 +195,7 @@ def plan_action(config: SyncConfig, decision: Decision, row: Row) -> Action:
 
     tokens: tuple[int, ...] | None
     logprob_tokens: tuple[int, ...] | None
-    if not config.global_tokens:
+    if not boolean("global_tokens", global_tokens):
         tokens, logprob_tokens = row[:1], row[1:2]
     elif synced or config.dp == 1:
         tokens, logprob_tokens = decision.tokens, decision.logprob_tokens
@@ -191,7 +205,7 @@ def plan_action(config: SyncConfig, decision: Decision, row: Row) -> Action:
     if mode in RESTING:
         peers_run = decision.any_tokens if synced else config.dp > 1 and not config.dwdp
         do = (Do.INNER_IDLE if mode is PREBUILT else Do.IDLE) if peers_run else Do.NOTHING
-    elif converts_to_extend(
+    elif decision.any_extend and converts_to_extend(
         mode, any_extend=decision.any_extend, prefill_graph=decision.prefill_graph, tokens=tokens
     ):
         do = Do.EXTEND

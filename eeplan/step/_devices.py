@@ -4,8 +4,8 @@ from types import MappingProxyType
 
 import attrs
 
-from eeplan._values import MAX_RANKS, instance, one_of
-from eeplan.step._fields import MAX_TOKENS, flag, number, word
+from eeplan._values import MAX_RANKS, one_of
+from eeplan.step._fields import MAX_TOKENS, flag, number, text, word
 
 
 @attrs.frozen(kw_only=True)
@@ -16,7 +16,7 @@ class Device:
     "ep>top_k" (more expert ranks than experts a token) or "world>top_k" (counting all pipeline stages).
     """
 
-    name: str = attrs.field(validator=lambda _, field, value: instance(field.name, value, str))
+    name: str = text("custom")
     all_to_all: str = word("ep>top_k", "world>top_k", "always", "never")
     mc2: bool = flag()
     mc2_tokens_per_rank: int = number(512, 1, MAX_TOKENS)

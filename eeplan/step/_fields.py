@@ -6,7 +6,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from eeplan._values import count, one_of, whole
+from eeplan._values import count, instance, one_of, whole
 from eeplan.errors import PlanError
 
 MAX_TOKENS = 2**24
@@ -23,7 +23,9 @@ def boolean(name: str, value: Any) -> bool:
 
 def wholes(name: str, values: Any, low: int = 0) -> tuple[int, ...]:
     """A list, tuple, range or array as plain ints, each `low` or more."""
-    if type(values) is not tuple:
+    if type(values) is list:
+        values = tuple(values)
+    elif type(values) is not tuple:
         items = values.tolist() if hasattr(values, "tolist") else values
         if not isinstance(items, list | tuple | range) or items[MAX_TOKENS : MAX_TOKENS + 1]:
             raise PlanError(f"{name}={reprlib.repr(values)} is not a list of counts; use one like (8, 16)")
@@ -44,6 +46,14 @@ def number(default: int | None, low: int, high: int) -> Any:
     return attrs.field(
         default=default, converter=attrs.converters.optional(check) if default is None else check
     )
+
+
+def text(default: str | None) -> Any:
+    def check(_: object, field: Any, value: Any) -> None:
+        if value is not default:
+            instance(field.name, value, str)
+
+    return attrs.field(default=default, validator=check)
 
 
 def word(default: str | None, *others: str) -> Any:

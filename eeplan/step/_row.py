@@ -7,7 +7,7 @@ from operator import mul
 
 import attrs
 
-from eeplan._values import MAX_INT, instance, whole
+from eeplan._values import instance, whole
 from eeplan.errors import PlanError
 from eeplan.step._fields import MAX_TOKENS, boolean, wholes
 from eeplan.step._sync_config import SyncConfig
@@ -102,11 +102,11 @@ class Batch:
                 f"{len(starts)} items; with mode={mode.name} and requests={requests}, give {listed} each "
                 "(the last two may be left out)"
             )
-        if lens:
-            whole("sum(extend_lens)", sum(lens), 0, MAX_TOKENS)
-            whole("max(prefix_lens)", max(prefixes, default=0), 0, 2**32)
+        total = whole("sum(extend_lens)", sum(lens), 0, MAX_TOKENS) if lens else 0
+        if prefixes:
+            whole("max(prefix_lens)", max(prefixes), 0, 2**32)
         if tokens is None:
-            tokens = requests if mode is DECODE else sum(lens)
+            tokens = requests if mode is DECODE else total
         self.__attrs_init__(  # type: ignore[attr-defined]
             mode,
             requests,
@@ -125,8 +125,11 @@ class Batch:
 _NO_BATCH = Batch(IDLE)
 
 
-def sync_row(config: SyncConfig, batch: Batch | None) -> Row:
-    """This rank's counts and votes, in the order of `ROW_FIELDS`. None is a rank with nothing to run."""
+def sync_row(config: SyncConfig, batch: Batch | None, *, signal: int = 0) -> Row:
+    """This rank's counts and votes, in the order of `ROW_FIELDS`. None is a rank with nothing to run.
+
+    `signal` lets the caller agree on something of its own, such as a resize, without another collective.
+    """
     instance("config", config, SyncConfig)
     batch = _NO_BATCH if batch is None else instance("batch", batch, Batch)
     mode, lens, prefixes = batch.mode, batch.extend_lens, batch.prefix_lens
@@ -147,7 +150,7 @@ def sync_row(config: SyncConfig, batch: Batch | None) -> Row:
         prefill_graph = mode is IDLE or (as_extend and batch.replayable)
         overlap = mode in _SPLITTABLE
 
-    row = (
+    row: Row = (
         batch.tokens,
         scored,
         1 if config.decode_graphs and (resting or mode is DECODE) else 0,
@@ -157,17 +160,21 @@ def sync_row(config: SyncConfig, batch: Batch | None) -> Row:
         1 if prefill_graph else 0,
         max(prefixes) if prefixes and config.prefill_graphs == "full" and mode in PREFILLS else 0,
     )
-    if config.row_width == 8:
-        return row
-    if lens:  # each new token attends to its prefix, to the new tokens before it and to itself
-        pairs = sum(map(mul, lens, prefixes)) + (sum(map(mul, lens, lens)) + sum(lens)) // 2
-    else:
-        pairs = batch.context_tokens if mode is DECODE else 0
-    return (*row, 1 if resting or batch.draft_replayable else 0, 1 if batch.health_check else 0, pairs)
+    if config.row_width > 8:
+        if lens:  # each new token attends to its prefix, to the new tokens before it and to itself
+            pairs = sum(map(mul, lens, prefixes)) + (sum(map(mul, lens, lens)) + sum(lens)) // 2
+        else:
+            pairs = batch.context_tokens if mode is DECODE else 0
+        row += (1 if resting or batch.draft_replayable else 0, 1 if batch.health_check else 0, pairs)
+    if config.signal:
+        return (*row, whole("signal", signal))
+    if whole("signal", signal):
+        raise PlanError(f"signal={signal} has no place in the row; build the SyncConfig with signal=True")
+    return row
 
 
 def checked_row(config: SyncConfig, values: Sequence[int]) -> Row:
     row = wholes("row", values)
-    if len(row) != config.row_width or row[MODE] not in MODES or sum(row) > 2 * MAX_INT - 1:
+    if len(row) != config.width or row[MODE] not in MODES or sum(row) >> 63:
         raise PlanError(f"row={reprlib.repr(row)} is not a row of this config; pass what sync_row gave")
     return row

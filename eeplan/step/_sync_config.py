@@ -6,7 +6,7 @@ import attrs
 
 from eeplan._values import MAX_RANKS, one_of, whole
 from eeplan.errors import PlanError
-from eeplan.step._fields import flag, number, word
+from eeplan.step._fields import flag, number, text, word
 
 
 @attrs.frozen
@@ -28,7 +28,6 @@ class SyncConfig:
     dp: int = number(1, 1, MAX_RANKS)
     tp: int = number(1, 1, MAX_RANKS)
     cp: int = number(1, 1, MAX_RANKS)
-    global_tokens: bool = flag(True)  # a batch is told every rank's count, not only its own
     skip: bool = flag()  # the deployment vouches that ranks need no sync
     dwdp: bool = flag()  # ranks fetch weights, not tokens, so with `skip` they need no idle batches
 
@@ -43,12 +42,13 @@ class SyncConfig:
     context_parallel: bool = flag()  # prefill has a context-parallel strategy
 
     # What the carrier depends on.
-    device: str = word("cpu", "cuda", "npu")
+    device: str = text("cpu")  # torch's name for the model's device type
     prefer_device: bool = flag()  # a device collective stalls no overlapped scheduling, or may
     offloaded: bool = flag()  # device memory is released
     elastic_ep: int | None = number(None, 1, MAX_RANKS)  # ranks that serve, once the world has grown
     elastic_world: int | None = number(None, 1, MAX_RANKS)  # ranks of that world, joining ones included
-    row_width: int = number(8, 8, 11)
+    row_width: int = number(8, 8, 11)  # as SGLang 0.5.20 sends, or 11 as 0.5.23 does
+    signal: bool = flag()  # rows end in one more integer, of the caller's; SGLang's ranks cannot read them
 
     def __attrs_post_init__(self) -> None:
         whole("dp * tp * cp", self.ranks, 1, MAX_RANKS)
@@ -68,6 +68,11 @@ class SyncConfig:
     def ranks(self) -> int:
         """How many ranks have a row."""
         return self.dp * self.tp * self.cp
+
+    @cached_property
+    def width(self) -> int:
+        """How many integers a rank sends."""
+        return self.row_width + self.signal
 
     @cached_property
     def carrier(self) -> Carrier | None:

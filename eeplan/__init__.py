@@ -3,6 +3,20 @@
 Nothing here touches a tensor, file, clock or socket. `eeexec` applies the plans.
 """
 
-from eeplan.errors import PlanError
+import importlib
+from types import ModuleType
 
-__all__ = ["PlanError"]
+from eeplan.errors import PlanError
+from eeplan.layout import Layout
+from eeplan.model import CacheGroup, Model, Part
+
+__all__ = ["CacheGroup", "Layout", "Model", "Part", "PlanError"]
+
+_ON_DEMAND = ("deployment", "elastic", "experts", "kv", "serialize", "sleep", "step", "testing", "views")
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`eeplan.kv` and its siblings load on first use, so a command pays only for the planner that it runs."""
+    if name in _ON_DEMAND:
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,9 +1,10 @@
 """What every frozen value shares: checked fields, and arrays that compare and hash by content."""
 
 import difflib
+import itertools
 import operator
 import reprlib
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, TypeVar, cast
 
 import attrs
@@ -37,10 +38,15 @@ def count(low: int = 0, high: int = MAX_INT) -> Any:
     return attrs.Converter(lambda value, field: whole(field.name, value, low, high), takes_field=True)
 
 
-def one_of(name: str, value: T, choices: Collection[T]) -> T:
+def within(low: int = 0, high: int = MAX_INT) -> Callable[[Any, Any, Any], None]:
+    """An attrs validator that applies `whole` under the field's own name, and stores the plain int."""
+    return lambda self, field, value: object.__setattr__(self, field.name, whole(field.name, value, low, high))
+
+
+def one_of(name: str, value: Any, choices: Collection[T]) -> T:
     """`value` if it is among `choices`; the refusal lists them, the closest first."""
     if any(value == choice for choice in choices):
-        return value
+        return cast(T, value)
     names = [str(choice) for choice in choices]
     close = difflib.get_close_matches(str(value)[:100].lower(), names, 1)
     hint = f"did you mean {close[0]!r}? Use" if close else "use"
@@ -54,6 +60,16 @@ def instance(name: str, value: object, kind: type[T]) -> T:
     return value
 
 
+def items(name: str, values: Any, most: int) -> tuple[Any, ...]:
+    """`values` as a tuple of at most `most` items. Refuses text, mappings and what cannot be iterated."""
+    if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
+        raise PlanError(f"{name}={reprlib.repr(values)} is not a list; pass a list or a tuple")
+    taken = tuple(itertools.islice(values, most + 1))
+    if len(taken) > most:
+        raise PlanError(f"{name} has more than {most:,} items, which is the limit; pass fewer")
+    return taken
+
+
 def nearest(value: int, valid: Iterable[int]) -> str:
     """The valid neighbours of `value`, worded for a refusal: '4 or 8'."""
     options = set(valid)
@@ -64,9 +80,19 @@ def nearest(value: int, valid: Iterable[int]) -> str:
 def frozen(values: ArrayLike, dtype: DTypeLike = np.int64) -> NDArray[Any]:
     """A read-only array over `bytes`, which numpy refuses to make writable again."""
     array = np.asarray(values, dtype)
-    if isinstance(cast(object, array.base), bytes):
+    base = cast(object, array.base)
+    if type(base) is bytes or (type(base) is memoryview and base.readonly and type(base.obj) is _Sealed):
         return array
     return np.ndarray(array.shape, array.dtype, array.tobytes())
+
+
+class _Sealed(np.ndarray):
+    """Marks memory that its maker has let go of."""
+
+
+def sealed(array: Ints) -> Ints:
+    """`frozen` without the copy, for a large flat array that the caller has just made and will not keep."""
+    return np.frombuffer(array.view(_Sealed).data.toreadonly(), array.dtype)
 
 
 def array_field(dtype: DTypeLike = np.int64) -> Any:

@@ -1,5 +1,5 @@
 """Tables and pictures of plain records, returned as values. Views know no planner."""
 
-from eeplan.views._table import Record, Shown, Table, format_bytes
+from eeplan.views._table import Record, Shown, Table, format_bytes, format_ranges
 
-__all__ = ["Record", "Shown", "Table", "format_bytes"]
+__all__ = ["Record", "Shown", "Table", "format_bytes", "format_ranges"]

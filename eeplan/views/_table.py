@@ -1,7 +1,8 @@
 """Records as text and as HTML."""
 
 import html
-from collections.abc import Iterable, Mapping
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 
 import attrs
 
@@ -15,6 +16,19 @@ def format_bytes(size: float) -> str:
             break
         size /= 1024
     return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
+
+
+def format_ranges(numbers: Sequence[int]) -> str:
+    """Ascending numbers in brief: '0-30', '0-2,6', '3,7..47' for a regular step."""
+    if not numbers:
+        return "none"
+    first, last = numbers[0], numbers[-1]
+    if last - first == len(numbers) - 1:
+        return f"{first}-{last}" if last > first else str(first)
+    if len(numbers) > 3 and list(numbers) == list(range(first, last + 1, numbers[1] - first)):
+        return f"{first},{numbers[1]}..{last}"
+    runs = itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
+    return ",".join(format_ranges([number for _, number in run]) for _, run in runs)
 
 
 def _cell(column: str, value: object) -> str:

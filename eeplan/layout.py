@@ -1,0 +1,200 @@
+"""How one serving instance spreads a model's cache over its ranks."""
+
+import itertools
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, NamedTuple
+
+import attrs
+
+from eeplan._values import MAX_RANKS, instance, items, nearest, one_of, whole, within
+from eeplan.errors import PlanError
+from eeplan.model import CacheGroup, Model
+
+MAX_BLOCK_SIZE = 2**20
+
+Convention = Literal["vllm-ascend", "vllm", "sglang"]
+CONVENTIONS: tuple[Convention, ...] = ("vllm-ascend", "vllm", "sglang")
+
+
+class Share(NamedTuple):
+    """Tokens are dealt to `ways` holders in stripes of `interleave`; this is the hand of holder `turn`."""
+
+    turn: int
+    ways: int
+    interleave: int
+    block_size: int
+
+    def before(self, token: int) -> int:
+        """How many of its tokens precede `token`. For one of its own, that is the local position."""
+        cycles, rest = divmod(token, self.interleave * self.ways)
+        return cycles * self.interleave + min(max(rest - self.turn * self.interleave, 0), self.interleave)
+
+
+class Shard(NamedTuple):
+    """What one rank holds of one cache group. Ranks with equal shards are replicas."""
+
+    layers: tuple[int, ...]
+    heads: range
+    share: Share
+
+
+def _block_sizes(sizes: Any) -> int | tuple[tuple[str, int], ...]:
+    if isinstance(sizes, list | tuple) and all(isinstance(p, list | tuple) and len(p) == 2 for p in sizes):
+        sizes = {instance("block_size's group", name, str): size for name, size in sizes}
+    if not isinstance(sizes, Mapping):
+        return whole("block_size", sizes, 1, MAX_BLOCK_SIZE)
+    names = sorted(instance("block_size's group", name, str) for name in sizes)
+    return tuple((name, whole(f"block_size[{name!r}]", sizes[name], 1, MAX_BLOCK_SIZE)) for name in names)
+
+
+def _interleave(size: Any) -> int | None:
+    return None if size is None else whole("interleave", size, 1, MAX_BLOCK_SIZE)
+
+
+def _split(split: Any) -> tuple[int, ...] | None:
+    if split is None:
+        return None
+    return tuple(whole("layer_split", layers, 1) for layers in items("layer_split", split, MAX_RANKS))
+
+
+def _divisors(number: int) -> list[int]:
+    return [n for n in range(1, min(number, MAX_RANKS) + 1) if number % n == 0]
+
+
+@attrs.frozen(kw_only=True, repr=False)
+class Layout:
+    """The parallel sizes of one instance (one data-parallel rank), and how it pages its cache.
+
+    Ranks count `(pp_rank * pcp + pcp_rank) * tp + tp_rank`. `block_size` is a number, or a mapping by cache
+    group. Context parallelism deals tokens out `interleave` at a time: by default a block, or 1 in SGLang.
+    `layer_split` gives each pipeline stage's layer count. `convention` names the framework whose rules apply.
+    """
+
+    tp: int = attrs.field(default=1, validator=within(1, MAX_RANKS))
+    pp: int = attrs.field(default=1, validator=within(1, MAX_RANKS))
+    pcp: int = attrs.field(default=1, validator=within(1, MAX_RANKS))
+    dcp: int = attrs.field(default=1, validator=within(1, MAX_RANKS))
+    block_size: int | tuple[tuple[str, int], ...] = attrs.field(default=16, converter=_block_sizes)
+    interleave: int | None = attrs.field(default=None, converter=_interleave)
+    layer_split: tuple[int, ...] | None = attrs.field(default=None, converter=_split)
+    convention: Convention = "vllm-ascend"
+
+    def __attrs_post_init__(self) -> None:
+        one_of("convention", self.convention, CONVENTIONS)
+        whole("tp * pp * pcp", self.ranks, 1, MAX_RANKS)
+        if self.convention == "vllm" and self.pcp > 1:
+            valid, rule = [1, self.pcp, self.tp * self.pcp], "is not 1, pcp or tp * pcp, as vLLM requires"
+        else:
+            valid, rule = _divisors(self.tp) if self.dcp > 1 else [1], f"does not divide tp={self.tp}"
+        if self.dcp not in valid:
+            raise PlanError(f"dcp={self.dcp} {rule}; use dcp={nearest(self.dcp, valid)}")
+        if self.layer_split is not None and len(self.layer_split) != self.pp:
+            stages = len(self.layer_split)
+            raise PlanError(
+                f"layer_split={self.layer_split} has {stages} stages but pp={self.pp}; "
+                f"give {self.pp} layer counts, or use pp={stages}"
+            )
+        if self.interleave is None:
+            object.__setattr__(self, "interleave", self._usual_interleave())
+
+    def _usual_interleave(self) -> int | None:
+        if self.convention == "sglang":
+            return 1
+        return self.block_size if isinstance(self.block_size, int) else None
+
+    def __repr__(self) -> str:
+        usual = {field.name: field.default for field in attrs.fields(Layout)}
+        usual |= {"tp": None, "interleave": self._usual_interleave()}
+        values = attrs.asdict(self, recurse=False)
+        if not isinstance(self.block_size, int):
+            values["block_size"] = dict(self.block_size)
+        return f"Layout({', '.join(f'{k}={v!r}' for k, v in values.items() if v != usual[k])})"
+
+    @property
+    def ranks(self) -> int:
+        return self.tp * self.pp * self.pcp
+
+    def stages(self, model: Model) -> tuple[range, ...]:
+        """The layers of each pipeline stage. Draft layers sit on the last."""
+        if self.pp > model.layers:
+            raise PlanError(
+                f"pp={self.pp} is more than the model's {model.layers} layers; use pp={model.layers} or less"
+            )
+        each, spare = divmod(model.layers, self.pp)
+        end = self.pp if self.convention == "sglang" else self.pp - 1  # vLLM spares the last stage
+        even = tuple(each + (end - spare <= stage < end) for stage in range(self.pp))
+        split = self.layer_split or even
+        if sum(split) != model.layers:
+            last = model.layers - sum(split[:-1])
+            raise PlanError(
+                f"layer_split={split} adds up to {sum(split)}, but the model has {model.layers} layers "
+                f"(draft layers are not counted); use {(*split[:-1], last) if last > 0 else even}"
+            )
+        bounds = [0, *itertools.accumulate(split[:-1]), model.layers + model.draft_layers]
+        return tuple(itertools.starmap(range, itertools.pairwise(bounds)))
+
+    def shards(self, model: Model) -> dict[str, tuple[Shard, ...]]:
+        """For each cache group, what each rank holds. Refuses a layout that cannot hold `model`."""
+        if instance("model", model, Model).unmodelled:
+            raise PlanError(
+                f"{model.name} has {model.unmodelled}, which eeplan does not model; "
+                "describe its caches yourself with eeplan.CacheGroup"
+            )
+        if not isinstance(self.block_size, int):
+            for name, _ in self.block_size:
+                one_of("block_size's group", name, [group.name for group in model.groups])
+        self._check_heads(model.groups)
+        stages = self.stages(model)
+        return {group.name: tuple(self._shards(group, stages)) for group in model.groups}
+
+    def _check_heads(self, groups: tuple[CacheGroup, ...]) -> None:
+        """Tensor parallelism splits or replicates heads, and dcp deals tokens among a head's replicas."""
+        for group in groups:
+            if not self._fits(group, self.tp, 1):
+                fits = [n for n in range(1, 2 * self.tp + 1) if all(self._fits(g, n, 1) for g in groups)]
+                if self.convention != "sglang" or not self._fits(group, self.tp, self.dcp):
+                    raise PlanError(
+                        f"tp={self.tp} neither divides the {group.heads} KV heads of cache group {group.name!r} "
+                        f"nor is a multiple of them; use tp={nearest(self.tp, fits)}"
+                    )
+            if not self._fits(group, self.tp, self.dcp):
+                options = _divisors(self.tp * (self.pcp if self.convention == "vllm" else 1))
+                fits = [n for n in options if all(self._fits(g, self.tp, n) for g in groups)]
+                raise PlanError(
+                    f"dcp={self.dcp} does not divide the {max(1, self.tp // group.heads)} copies that "
+                    f"tp={self.tp} makes of each of {group.heads} KV heads; use dcp={nearest(self.dcp, fits)}, "
+                    f"or tp={group.heads * self.dcp}"
+                )
+
+    def _fits(self, group: CacheGroup, tp: int, dcp: int) -> bool:
+        if group.kind == "state":
+            dcp = 1
+        elif self.convention == "sglang":
+            tp, dcp = tp // dcp, 1
+        copies = max(1, tp // group.heads) * (self.pcp if self.convention == "vllm" else 1)
+        return (group.heads % tp == 0 or tp % group.heads == 0) and copies % dcp == 0
+
+    def _block_size(self, group: CacheGroup) -> int:
+        if isinstance(self.block_size, int):
+            return self.block_size
+        sizes = dict(self.block_size)
+        if size := sizes.get(group.name) or sizes.get(group.follows or ""):
+            return size
+        raise PlanError(f"block_size={sizes} has no entry for cache group {group.name!r}; add one")
+
+    def _shards(self, group: CacheGroup, stages: tuple[range, ...]) -> Iterable[Shard]:
+        state = group.kind == "state"
+        block_size = 1 if state else self._block_size(group)
+        splits = min(group.heads, self.tp // self.dcp if self.convention == "sglang" and not state else self.tp)
+        width = group.heads // splits
+        ways = 1 if state else self.dcp * (self.pcp if self.convention == "vllm-ascend" else 1)
+        interleave = self.interleave if self.interleave and ways > 1 else block_size
+        for stage in stages:
+            layers = tuple(layer for layer in group.layers if layer in stage)
+            for pcp_rank, tp_rank in itertools.product(range(self.pcp), range(self.tp)):
+                if self.convention == "vllm":
+                    turn = tp_rank * self.pcp + pcp_rank
+                else:
+                    turn = pcp_rank * self.dcp + tp_rank % self.dcp
+                first = tp_rank * splits // self.tp * width
+                yield Shard(layers, range(first, first + width), Share(turn % ways, ways, interleave, block_size))

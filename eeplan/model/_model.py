@@ -1,0 +1,170 @@
+"""A model, as far as serving plans care: its layers, its caches and its experts."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import attrs
+
+from eeplan._values import instance, items, one_of, whole, within
+from eeplan.errors import PlanError
+
+MAX_LAYERS = 4096
+MAX_HEADS = 2**20
+ITEM_BYTES = {
+    "float32": 4,
+    "float16": 2,
+    "bfloat16": 2,
+    "float8_e4m3fn": 1,
+    "float8_e5m2": 1,
+    "int8": 1,
+    "uint8": 1,
+}
+
+Kind = Literal["full", "sliding", "chunked", "state"]
+KINDS: tuple[Kind, ...] = ("full", "sliding", "chunked", "state")
+
+
+@attrs.frozen
+class Part:
+    """What one head keeps for one token, such as its key: `size` elements of `dtype`."""
+
+    name: str
+    size: int = attrs.field(validator=within(1, 2**32))
+    dtype: str = "bfloat16"
+
+    def __attrs_post_init__(self) -> None:
+        instance("name", self.name, str)
+        one_of("dtype", self.dtype, ITEM_BYTES)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * ITEM_BYTES[self.dtype]
+
+
+def _layer_numbers(layers: Any) -> tuple[int, ...]:
+    return tuple(sorted({whole("layers", n, 0, MAX_LAYERS) for n in items("layers", layers, MAX_LAYERS)}))
+
+
+def _parts(parts: Any) -> tuple[Part, ...]:
+    return tuple(instance("parts", part, Part) for part in items("parts", parts, 64))
+
+
+@attrs.frozen
+class CacheGroup:
+    """Layers that cache alike: a box of layers x heads x positions, each cell made of `parts`.
+
+    `kind` is the rule from tokens to the positions worth moving: all of them ("full"), the last `window`
+    ("sliding"), those of the last `window`-sized chunk ("chunked"), or one recurrent "state".
+    A group that `follows` another uses that one's block size and table unless given its own.
+    """
+
+    name: str
+    layers: tuple[int, ...] = attrs.field(converter=_layer_numbers)
+    heads: int = attrs.field(validator=within(1, MAX_HEADS))
+    parts: tuple[Part, ...] = attrs.field(converter=_parts)
+    kind: Kind = attrs.field(default="full", kw_only=True)
+    window: int = attrs.field(default=0, validator=within(), kw_only=True)
+    follows: str | None = attrs.field(default=None, kw_only=True)
+    cell_bytes: int = attrs.field(init=False, repr=False, eq=False)
+
+    def __attrs_post_init__(self) -> None:
+        instance("name", self.name, str)
+        one_of("kind", self.kind, KINDS)
+        if not self.layers or not self.parts:
+            raise PlanError(f"cache group {self.name!r} is empty; give it at least one layer and one part")
+        if (self.kind in ("sliding", "chunked")) != (self.window > 0):
+            raise PlanError(
+                f"window={self.window} does not suit kind={self.kind!r}; "
+                "give 'sliding' and 'chunked' groups a window of 1 or more, and other kinds none"
+            )
+        object.__setattr__(self, "cell_bytes", sum(part.nbytes for part in self.parts))
+
+    def positions(self, tokens: range, request: range) -> range:
+        """The positions that move with `tokens`, a chunk of `request`. They suffice to redo its last token."""
+        if self.kind == "full":
+            return tokens
+        if self.kind == "state":
+            return range(1 if tokens and tokens.stop == request.stop else 0)
+        last = request.stop - 1
+        first = last + 1 - self.window if self.kind == "sliding" else last - last % self.window
+        return range(min(max(first, tokens.start), tokens.stop), tokens.stop)
+
+
+def _groups(groups: Any) -> tuple[CacheGroup, ...]:
+    return tuple(instance("groups", group, CacheGroup) for group in items("groups", groups, 256))
+
+
+@attrs.frozen
+class Model:
+    """`layers` main layers, then `draft_layers` speculative ones, and the caches that they keep.
+
+    Sizes that are unknown, or that a dense model lacks, are 0. `unmodelled` names a cache that `groups`
+    cannot describe: such a model still plans steps and experts, but no KV transfer.
+    """
+
+    layers: int = attrs.field(validator=within(1, MAX_LAYERS))
+    groups: tuple[CacheGroup, ...] = attrs.field(converter=_groups)
+    draft_layers: int = attrs.field(default=0, validator=within(0, MAX_LAYERS), kw_only=True)
+    query_heads: int = attrs.field(default=0, validator=within(), kw_only=True)
+    experts: int = attrs.field(default=0, validator=within(), kw_only=True)
+    top_k: int = attrs.field(default=0, validator=within(), kw_only=True)
+    unmodelled: str = attrs.field(default="", kw_only=True)
+    name: str = attrs.field(default="model", eq=False, kw_only=True)
+
+    def __attrs_post_init__(self) -> None:
+        instance("name", self.name, str)
+        instance("unmodelled", self.unmodelled, str)
+        if not self.groups and not self.unmodelled:
+            raise PlanError("groups=() leaves the model without a cache; give at least one CacheGroup")
+        names = [group.name for group in self.groups]
+        for group in self.groups:
+            if names.count(group.name) > 1:
+                raise PlanError(f"two cache groups are named {group.name!r}; give each its own name")
+            if group.follows is not None:
+                one_of(f"{group.name}.follows", group.follows, [g.name for g in self.groups if not g.follows])
+            whole(f"{group.name}.layers", group.layers[-1], 0, self.layers + self.draft_layers - 1)
+
+    @classmethod
+    def from_hf_config(
+        cls, config: Mapping[str, Any], *, dtype: str | None = None, indexer_dtype: str | None = None
+    ) -> "Model":
+        """Read a parsed `config.json`.
+
+        `dtype` is the cache's, where it is not the config's: a torch name, or a quantised format ("fp8",
+        "fp8_per_token_head", "int8_per_token_head", "fp8_ds_mla"). `indexer_dtype="fp8"` gives a
+        sparse-attention indexer 8-bit keys with their scales.
+        """
+        from eeplan.model._hf_config import read
+
+        return read(config, dtype, indexer_dtype)
+
+    @classmethod
+    def preset(cls, name: str, *, dtype: str | None = None, indexer_dtype: str | None = None) -> "Model":
+        """A well-known model, by one of the names in `Model.presets()`."""
+        from eeplan.model._presets import PRESETS
+
+        config = PRESETS[one_of("model", instance("name", name, str).lower(), PRESETS)]
+        return attrs.evolve(cls.from_hf_config(config, dtype=dtype, indexer_dtype=indexer_dtype), name=name)
+
+    @staticmethod
+    def presets() -> tuple[str, ...]:
+        from eeplan.model._presets import PRESETS
+
+        return tuple(PRESETS)
+
+    def group(self, name: str) -> CacheGroup:
+        """The cache group of that name."""
+        by_name = {group.name: group for group in self.groups}
+        return by_name[one_of("group", name, by_name)]
+
+    def with_draft(self, draft: "Model") -> "Model":
+        """This model with `draft`'s layers as its draft layers, in groups named "draft_..." of their own."""
+        instance("draft", draft, Model)
+        groups = []
+        for model, prefix, shift in ((self, "", 0), (draft, "draft_", self.layers)):
+            for group in model.groups:
+                if layers := [shift + n for n in group.layers if n < model.layers]:
+                    follows = group.follows and prefix + group.follows
+                    groups.append(attrs.evolve(group, name=prefix + group.name, layers=layers, follows=follows))
+        unmodelled = self.unmodelled or draft.unmodelled
+        return attrs.evolve(self, groups=groups, draft_layers=draft.layers, unmodelled=unmodelled)

@@ -1,0 +1,159 @@
+"""Strategies for models, layouts and requests. They shrink toward one layer, one rank and few tokens."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import attrs
+from hypothesis import strategies as st
+
+from eeplan import kv
+from eeplan._values import Value, instance, one_of, whole
+from eeplan.errors import PlanError
+from eeplan.layout import CONVENTIONS, Convention, Layout
+from eeplan.model import CacheGroup, Model, Part
+from eeplan.model._model import KINDS, Kind
+
+_HEADS = (1, 2, 4, 3, 8, 12)
+_SIZES = (1, 2, 4, 3, 8, 5, 16, 67)
+
+
+def _tables(tables: Any) -> tuple[tuple[str, tuple[int, ...]], ...]:
+    return tuple((group, tuple(table)) for group, table in dict(tables).items())
+
+
+@attrs.frozen
+class Request(Value):
+    """All the inputs of one transfer. `bind()` gives eeplan's plan for them."""
+
+    routes: kv.Routes
+    tokens: range
+    request: range
+    request_key: int
+    _src_blocks: tuple[tuple[str, tuple[int, ...]], ...] = attrs.field(converter=_tables)
+    _dst_blocks: tuple[tuple[str, tuple[int, ...]], ...] = attrs.field(converter=_tables)
+
+    @property
+    def src_blocks(self) -> Mapping[str, tuple[int, ...]]:
+        """Prefill's block table for each cache group."""
+        return dict(self._src_blocks)
+
+    @property
+    def dst_blocks(self) -> Mapping[str, tuple[int, ...]]:
+        return dict(self._dst_blocks)
+
+    def bind(self, *, layers: Iterable[int] | None = None) -> kv.Transfer:
+        options: dict[str, Any] = {"request_key": self.request_key, "request": self.request, "layers": layers}
+        return self.routes.bind(self.tokens, self.src_blocks, self.dst_blocks, **options)
+
+    def __str__(self) -> str:
+        lines = [f"model:   {self.routes.model.layers} layers" + " and draft layers" * self.routes.draft]
+        lines += [f"         {g.name}: {g.kind}, {g.heads} heads, layers {g.layers}" for g in self.routes.model.groups]
+        lines += [f"prefill: {self.routes.prefill}, blocks {self.src_blocks}"]
+        lines += [f"decode:  {self.routes.decode}, blocks {self.dst_blocks}"]
+        return "\n".join([*lines, f"tokens:  {self.tokens} of {self.request}, request_key={self.request_key}"])
+
+
+@st.composite
+def models(draw: st.DrawFn, *, kinds: Sequence[Kind] = KINDS, max_layers: int = 5) -> Model:
+    """Small models with one cache group of each of some of `kinds`. A group with one head stands for MLA."""
+    layers, drafts = draw(st.integers(1, whole("max_layers", max_layers, 1))), draw(st.integers(0, 1))
+    choices = st.sampled_from([one_of("kinds", kind, KINDS) for kind in kinds])
+    of_layer = [draw(choices) for _ in range(layers + drafts)]
+    heads, groups = draw(st.sampled_from(_HEADS)), []
+    for kind in dict.fromkeys(of_layer):
+        members = [layer for layer, found in enumerate(of_layer) if found == kind]
+        window = draw(st.integers(1, 40)) if kind in ("sliding", "chunked") else 0
+        parts = [Part(name, draw(st.integers(1, 4))) for name in ("key", "value")]
+        name, width = (
+            "attention" if kind == "full" else kind,
+            heads * draw(st.integers(1, 2)) if groups else heads,
+        )
+        groups.append(CacheGroup(name, members, width, parts, kind=kind, window=window))
+    return Model(layers, groups, draft_layers=drafts)
+
+
+def _holds(model: Model, **fields: Any) -> bool:
+    try:
+        Layout(**fields).shards(model)
+    except PlanError:
+        return False
+    return True
+
+
+@st.composite
+def layouts(
+    draw: st.DrawFn,
+    model: Model,
+    *,
+    max_ranks: int = 16,
+    block_size: int | None = None,
+    conventions: Sequence[Convention] = CONVENTIONS,
+    max_pp: int = 3,
+) -> Layout:
+    """Layouts that can hold `model`. A given `block_size` also leaves the interleave at its default."""
+    room, layers = whole("max_ranks", max_ranks, 1), instance("model", model, Model).layers
+    Layout().shards(model)  # Refuses a model that no layout holds.
+    fields: dict[str, Any] = {
+        "convention": draw(st.sampled_from([one_of("conventions", c, CONVENTIONS) for c in conventions]))
+    }
+    pcp = fields["pcp"] = draw(st.integers(1, min(3, room)))
+    pp = draw(st.integers(1, min(whole("max_pp", max_pp, 1), layers, room // pcp)))
+    tp = fields["tp"] = draw(
+        st.sampled_from([n for n in range(1, room // pcp // pp + 1) if _holds(model, **fields, tp=n)])
+    )
+    dcps = [n for n in range(1, tp * pcp + 1) if tp * pcp % n == 0 and _holds(model, **fields, dcp=n)]
+    fields |= {"pp": pp, "dcp": draw(st.sampled_from(dcps))}
+    if pp > 1 and draw(st.booleans()):
+        cuts = sorted(draw(st.permutations(range(1, layers)))[: pp - 1])
+        fields["layer_split"] = [stop - start for start, stop in zip([0, *cuts], [*cuts, layers], strict=True)]
+    if block_size is not None:
+        return Layout(**fields, block_size=block_size)
+    sizes = st.sampled_from(_SIZES)
+    by_group = st.fixed_dictionaries({group.name: sizes for group in model.groups})
+    return Layout(**fields, block_size=draw(sizes | by_group), interleave=draw(st.none() | sizes))
+
+
+@st.composite
+def routes(draw: st.DrawFn, model: Model | st.SearchStrategy[Model] | None = None, **options: Any) -> kv.Routes:
+    """Routes between two `layouts(model, **options)`."""
+    if not isinstance(model, Model):
+        model = draw(models() if model is None else model)
+    sides = draw(layouts(model, **options)), draw(layouts(model, **options))
+    can_draft = model.draft_layers > 0 and not any(s.convention == "sglang" and s.dcp > 1 for s in sides)
+    return kv.plan_routes(model, *sides, draft=can_draft and draw(st.booleans()))
+
+
+@st.composite
+def requests(
+    draw: st.DrawFn,
+    between: kv.Routes | st.SearchStrategy[kv.Routes] | None = None,
+    *,
+    max_tokens: int = 150,
+    whole_blocks: bool = False,
+) -> Request:
+    """Requests with prefix hits, chunks, shuffled tables and spare blocks, over `between` or any `routes()`.
+
+    With `whole_blocks`, every range starts and ends on a block boundary of both sides.
+    """
+    if not isinstance(between, kv.Routes):
+        between = draw(routes() if between is None else between)
+    sides = [
+        {name: shards[0].share for name, shards in s.shards(between.model).items()}
+        for s in (between.prefill, between.decode)
+    ]
+    unit = math.lcm(*(share.block_size for side in sides for share in side.values())) if whole_blocks else 1
+    end = draw(st.integers(1, max(1, whole("max_tokens", max_tokens, 1) // unit)))
+    hit = draw(st.just(0) | st.integers(0, end))
+    start = hit + draw(st.just(0) | st.integers(0, end - hit))
+    stop = end - draw(st.just(0) | st.integers(0, end - start))
+    tables: list[dict[str, list[int]]] = [{}, {}]
+    for side, table in zip(sides, tables, strict=True):
+        for name, share in side.items():
+            fullest = share._replace(turn=0).before(end * unit)
+            count = -(-fullest // share.block_size) + draw(st.integers(0, 1))
+            stride = draw(st.sampled_from([n for n in (1, -1, 3, 7) if math.gcd(n, count) == 1]))
+            first = draw(st.integers(0, 3))
+            table[name] = [first + index * stride % count for index in range(count)]
+    key = draw(st.integers(0, 20))
+    return Request(between, range(start * unit, stop * unit), range(hit * unit, end * unit), key, *tables)

@@ -4,12 +4,14 @@ import hashlib
 import math
 import reprlib
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
 import attrs
 import torch
+import torch.distributed as dist
 
 from eeexec.errors import ExecError, PeerError
 from eeexec.groups import Group
@@ -21,6 +23,7 @@ __all__ = ["Staged", "stage"]
 
 Expert = Sequence[torch.Tensor]
 Reload = Callable[[int, int], Expert]
+Call = tuple[int | None, str, tuple[Any, ...]]  # The peer, a method of the process group, and its arguments.
 
 
 def stage(
@@ -75,7 +78,8 @@ class Staged:
             )
         self._reload = reload
         least = plan.old.slots_per_rank if self._me < plan.old.ranks else 1
-        self._forms = _forms(weights, plan.old.layers, max(least, self._width or 0) if in_place else least)
+        least = max(least, self._width or 0) if in_place else least
+        self._forms = _forms(weights, plan.old.layers, least, group.device)
         self._spare: dict[Move, Expert] = {}
         self._spent = False
 
@@ -87,6 +91,8 @@ class Staged:
         """
         if self._spent:
             raise ExecError("these experts were switched already; stage a new plan")
+        if self._rounds > 1 and not self._group.alive:
+            raise ExecError(f"group {self._group.name!r} is destroyed; keep it for all {self._rounds} rounds")
         self._spent = True
         if self._width and not self._in_place:
             for slots in self._weights:
@@ -122,7 +128,9 @@ class Staged:
         """Wait for all members, and compare digests: a receive of the wrong size would end the process."""
         digests = torch.zeros(self._group.size, dtype=torch.int64, device=self._group.device)
         digests[self._group.rank] = digest
-        self._communicate([(None, lambda group: group.allreduce([digests]))], deadline)
+        options = dist.AllreduceOptions()
+        options.timeout = _until(deadline)  # Without it, destroying the group waits out the group's timeout.
+        self._communicate([(None, "allreduce", ([digests], options))], deadline)
         for rank, theirs in zip(self._plan.members, digests.tolist(), strict=True):
             if theirs != digest:
                 raise PeerError(
@@ -151,30 +159,26 @@ class Staged:
                 raise PlanError(f"{name} gave {_form(name, expert)}; return tensors like {form}")
             _copy(self._landing(move), expert)
 
-    def _posts(self, verb: str, expert: Expert, peer: int) -> list[tuple[int, Callable[[Any], Any]]]:
+    def _posts(self, verb: str, expert: Expert, peer: int) -> list[Call]:
         rank = self._plan.members.index(peer)
-        views = [tensor.detach().view(-1).view(torch.uint8) for tensor in expert if tensor.numel()]
-        return [(peer, lambda group, view=view: getattr(group, verb)([view], rank, 0)) for view in views]
+        return [(peer, verb, ([t.detach().view(-1).view(torch.uint8)], rank, 0)) for t in expert if t.numel()]
 
-    def _communicate(self, calls: Iterable[tuple[int | None, Callable[[Any], Any]]], deadline: float) -> None:
+    def _communicate(self, calls: list[Call], deadline: float) -> None:
         """Post all calls, then wait for each. No work outlives this, since it would keep sockets open."""
-        works, peer = [], None
+        works: deque[tuple[int | None, Any]] = deque()
+        peer, group = None, self._group.process_group
         try:
-            for peer, call in calls:
-                works.append((peer, call(self._group.process_group)))
+            for peer, verb, arguments in calls:
+                works.append((peer, getattr(group, verb)(*arguments)))
             while works:
                 peer = works[0][0]
-                works.pop(0)[1].wait(
-                    timedelta(milliseconds=max(1, math.ceil((deadline - time.monotonic()) * 1e3)))
-                )
-        except ExecError:
-            raise
+                works.popleft()[1].wait(_until(deadline))
         except RuntimeError as error:
             who = "a rank" if peer is None else f"rank {peer}"
             message = f"moving experts: {who} failed, or missed the {self._timeout:g} s deadline ({error})"
-            raise PeerError(message, peer) from None
+            raise PeerError(message, peer) from error
         finally:
-            works.clear()
+            del works, group
 
     def _landing(self, move: Move) -> Expert:
         slots = self._weights[move.layer]
@@ -192,6 +196,10 @@ class Staged:
                 self._weights[move.layer][move.dst_slot] = expert
 
 
+def _until(deadline: float) -> timedelta:
+    return timedelta(milliseconds=max(1, math.ceil((deadline - time.monotonic()) * 1e3)))  # 0 means for ever.
+
+
 def _copy(into: Expert, source: Expert) -> None:
     with torch.inference_mode():  # Parameters, and tensors that were made in this mode, can then be written.
         for target, tensor in zip(into, source, strict=True):
@@ -204,19 +212,25 @@ def _form(name: str, expert: object) -> list[tuple[tuple[int, ...], torch.dtype]
     return [(tuple(tensor.shape), tensor.dtype) for tensor in expert]
 
 
-def _forms(weights: list[list[Any]], layers: int, slots: int) -> list[Any]:
+def _forms(weights: list[list[Any]], layers: int, slots: int, device: str) -> list[Any]:
     """The shapes and types of an expert's tensors in each layer, once `weights` is found usable."""
     if len(instance("weights", weights, list)) != layers:
         raise PlanError(f"weights has {len(weights)} layers; pass the plan's {layers}")
     forms = []
+    owners: dict[int, str] = {}
     for layer, experts in enumerate(weights):
         if len(instance(f"weights[{layer}]", experts, list)) < slots:
             raise PlanError(f"weights[{layer}] has {len(experts)} slots; pass {slots}")
         forms.append(_form(f"weights[{layer}][0]", experts[0]))
         for slot, expert in enumerate(experts):
             name = f"weights[{layer}][{slot}]"
-            if _form(name, expert) != forms[-1] or not all(t.is_contiguous() for t in expert):
-                raise PlanError(
-                    f"{name} is unlike slot 0, or strided; use contiguous tensors like {forms[-1]}"
-                )
+            if _form(name, expert) != forms[-1]:
+                raise PlanError(f"{name} is {_form(name, expert)}; use tensors like slot 0's, {forms[-1]}")
+            for tensor in expert:
+                if not tensor.is_contiguous() or tensor.device.type != device:
+                    raise PlanError(
+                        f"{name} is strided or on another device; use contiguous {device} tensors"
+                    )
+                if tensor.numel() and (owner := owners.setdefault(tensor.data_ptr(), name)) != name:
+                    raise PlanError(f"{name} shares memory with {owner}; give each slot its own tensors")
     return forms

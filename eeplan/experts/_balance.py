@@ -1,7 +1,8 @@
 """Balance many independent rows at once. A row is a layer, or one node's part of a layer.
 
 `slots` is [row, rank, slot] and `loads` is [row, expert], each row summing to 1. Only `align` cares about
-the order of a rank's slots. Every sort is stable, so that all ranks compute the same placement.
+the order of a rank's slots. `each` is the load of one replica, as a share of the mean rank load.
+Every sort is stable, so that all ranks compute the same placement.
 """
 
 import numpy as np
@@ -11,22 +12,30 @@ from eeplan._values import Ints
 from eeplan.experts._placement import EMPTY, Floats, lookup, shares, slot_loads, tally
 
 STICKY = 1.5  # A replica that exists outbids a new one unless the new one would carry this much more.
-WORTHWHILE = 0.002  # The least gain, as a share of a rank's mean load, that pays for moving a weight.
+PARTNERS = 8  # The hottest rank looks for a swap among this many of the coolest, and then among all.
 FREE = 0.25  # What a swap costs, in moved weights, beyond the weights that it moves.
 
 
 def solve(loads: Floats, old: Ints, width: int, balance: float) -> Ints:
-    """Full slots, `width` a rank, that reach `balance` if they can and differ little from `old`."""
-    loads = shares(loads)
-    slots = _attempt(loads, old, width, balance, STICKY)
-    if (old != EMPTY).any():
-        for start in (old, np.full_like(old, EMPTY)):
-            rows = np.flatnonzero(_peak(loads, slots) > balance)
-            if not rows.size:
-                break
-            retry = _attempt(loads[rows], start[rows], width, balance, 1.0)
-            better = _peak(loads[rows], retry) * balance < _peak(loads[rows], slots[rows])
-            slots[rows[better]] = retry[better]
+    """Full slots, `width` a rank, that reach `balance` if they can and differ little from `old`.
+
+    A row tries four things in turn: no change, a repair, a repair with fresh replica counts, and a start
+    from nothing. Each moves more, so it stands only if it reaches `balance` or gains a factor of `balance`.
+    """
+    loads, experts = shares(loads), loads.shape[1]
+    most = -(-width // experts)  # Copies of one expert on one rank: 1, unless slots outnumber experts.
+    old = np.where(_occurrence(old) < most, old, EMPTY)
+    slots = _resize(old, width)
+    usable = (slots != EMPTY).all(axis=(1, 2)) & tally(slots, experts).all(axis=1)
+    peak = np.where(usable, _peak(loads, slots), np.inf)
+    repairs = [(old, False), (old, True)] if (old != EMPTY).any() else []
+    for start, recount in (*repairs, (np.full_like(old, EMPTY), True)):
+        rows = np.flatnonzero(peak > balance)
+        if rows.size:
+            tried = _attempt(loads[rows], start[rows], width, most, balance, recount=recount)
+            reached = _peak(loads[rows], tried)
+            better = reached <= np.maximum(balance, peak[rows] / balance - 1e-9)
+            slots[rows[better]], peak[rows[better]] = tried[better], reached[better]
     return slots
 
 
@@ -34,18 +43,20 @@ def _peak(loads: Floats, slots: Ints) -> Floats:
     return np.asarray(slot_loads(loads, slots).sum(axis=2).max(axis=1) * slots.shape[1])
 
 
-def _attempt(loads: Floats, old: Ints, width: int, balance: float, sticky: float) -> Ints:
-    rows, ranks, _ = old.shape
-    experts = loads.shape[1]
-    most = -(-width // experts)  # Copies of one expert on one rank: 1, unless slots outnumber experts.
-    slots = np.where(_occurrence(old) < most, old, EMPTY)
-    held = tally(slots, experts)
-    counts = _count(loads, held, ranks * width, ranks * most, sticky)
-    done = (held.sum(axis=1) == ranks * width) & held.all(axis=1) & (_peak(loads, slots) <= balance)
-    counts[done] = held[done]
+def _attempt(loads: Floats, old: Ints, width: int, most: int, balance: float, *, recount: bool) -> Ints:
+    ranks, experts = old.shape[1], loads.shape[1]
+    held = tally(old, experts)
+    joiners = 0 if recount else int((old == EMPTY).all(axis=(0, 2)).sum())
+    shared = max(experts, (ranks - joiners) * width)
+    counts = _count(loads, held, shared, ranks * most, 1.0 if recount else STICKY)
+    if joiners:
+        intact = (held.sum(axis=1) == shared) & held.all(axis=1)
+        counts[intact] = held[intact]
+    slots = _resize(_drop(old, loads / counts, counts), width)
+    if shared < ranks * width:
+        counts = _relieve(loads * ranks, slots, counts, joiners, most, balance)
     each = loads / counts * ranks
-    slots = _fill(_drop(slots, each, counts, width), each, counts, most)
-    return _swap(slots, each, _by_rank(old, experts) > 0, most, balance)
+    return _swap(_fill(slots, each, counts, most), each, _by_rank(old, experts) > 0, most, balance)
 
 
 def _by_rank(slots: Ints, experts: int) -> NDArray[np.int32]:
@@ -76,15 +87,45 @@ def _count(loads: Floats, held: Ints, total: int, cap: int, sticky: float) -> In
     return counts
 
 
-def _drop(slots: Ints, each: Floats, counts: Ints, width: int) -> Ints:
-    """Take surplus replicas off the hottest ranks, and cut each rank to `width` slots."""
-    rows = np.arange(len(slots))[:, None]
-    order = np.argsort(lookup(each, slots).sum(axis=2), axis=1, kind="stable")
-    coolest_first = slots[rows, order]
-    nth = _occurrence(coolest_first.reshape(len(slots), -1)).reshape(slots.shape)
-    kept = np.full((*slots.shape[:2], max(width, slots.shape[2])), EMPTY)
-    kept[rows, order, : slots.shape[2]] = np.where(nth < lookup(counts, coolest_first), coolest_first, EMPTY)
-    return -np.sort(-kept, axis=2)[:, :, :width]
+def _relieve(loads: Floats, slots: Ints, counts: Ints, joiners: int, most: int, balance: float) -> Ints:
+    """Give the joiners' slots to the experts whose new replicas best level the ranks that stay.
+
+    The joiners' slots must be filled in any case, so balance that is won here costs no move.
+    """
+    rows, (_, ranks, width) = np.arange(len(slots)), slots.shape
+    row, counts, slack = rows[:, None], counts.copy(), (balance - 1) / 2
+    holders = np.ascontiguousarray(_by_rank(slots, loads.shape[1]).transpose(0, 2, 1))
+    held = tally(slots, loads.shape[1])
+    cap = np.minimum(ranks * most, held + joiners * most)
+    excess = lookup(loads / counts, slots).sum(axis=2) - 1 - slack
+    for _ in range(ranks * width - counts[0].sum()):
+        # The hottest rank goes first. Of those nearly done, finish the closest: slots may run out.
+        nearly = (excess > slack) & (excess < 1 / width)
+        mine = slots[rows, np.where(nearly, 1 / width + slack - excess, excess).argmax(axis=1)]
+        now = counts[row, mine]
+        drop = loads[row, mine] / (now * (now + 1))
+        gain = drop * (2 * (holders[row, mine] * excess[:, None]).sum(axis=2) - drop * held[row, mine])
+        gain[(now >= cap[row, mine]) | (mine == EMPTY)] = -np.inf  # Otherwise: the fall in squared excess.
+        expert, stuck = mine[rows, gain.argmax(axis=1)], np.isinf(gain.max(axis=1))
+        expert[stuck] = counts[stuck].argmin(axis=1)
+        now = counts[rows, expert]
+        excess -= (loads[rows, expert] / (now * (now + 1)))[:, None] * holders[rows, expert]
+        counts[rows, expert] += 1
+    return counts
+
+
+def _drop(slots: Ints, each: Floats, counts: Ints) -> Ints:
+    """Take surplus replicas off the hottest ranks."""
+    coolest_first = np.arange(len(slots))[:, None], np.argsort(lookup(each, slots).sum(axis=2), kind="stable")
+    nth = np.empty_like(slots)
+    nth[coolest_first] = _occurrence(slots[coolest_first].reshape(len(slots), -1)).reshape(slots.shape)
+    return np.where(nth < lookup(counts, slots), slots, EMPTY)
+
+
+def _resize(slots: Ints, width: int) -> Ints:
+    """Pad or cut each rank to `width` slots, with the empty ones last."""
+    padded = np.pad(slots, ((0, 0), (0, 0), (0, max(0, width - slots.shape[2]))), constant_values=EMPTY)
+    return -np.sort(-padded)[:, :, :width]
 
 
 def _fill(slots: Ints, each: Floats, counts: Ints, most: int) -> Ints:
@@ -120,42 +161,42 @@ def _swap(slots: Ints, each: Floats, had: NDArray[np.bool_], most: int, balance:
     """Trade experts off each row's hottest rank, taking the most relief for each weight moved."""
     _, ranks, width = slots.shape
     copies, weights = _by_rank(slots, each.shape[1]), lookup(each, slots).astype(np.float32)
-    limit = np.float32(balance - 1e-5)
-    rows, every = np.arange(len(slots)), np.arange(ranks)
-    home = had[rows[:, None, None], every[:, None], slots]
-    for _ in range(4 * ranks * width):
-        load = weights[rows].sum(axis=2)
-        over = load.max(axis=1) > limit
-        rows, load = rows[over], load[over]
-        if not rows.size:
-            break
-        n, index, hot = len(rows), np.arange(len(rows)), load.argmax(axis=1)
-        r, h = rows[:, None], hot[:, None]
-        mine, theirs = slots[rows, hot], slots[rows].reshape(n, -1)
-        excess = (load[index, hot] - limit)[:, None, None]
-        room = np.repeat(limit - load, width, axis=1)[:, None, :]
-        # Axes: row, the hot rank's slot, any slot. `shift` is the load that the swap takes off the hot rank.
-        shift = weights[rows, hot][:, :, None] - weights[rows].reshape(n, 1, -1)
-        relief = np.minimum(shift, excess + room - shift)
-        gain = np.minimum(relief, np.minimum(excess, room))
-        gain = np.maximum(gain, 0) + relief * np.float32(0.01)
-        out = (~had[r, :, mine]).astype(np.float32) - ~home[rows, hot][:, :, None]
-        back = (~had[r, h, theirs]).astype(np.float32) - ~home[rows].reshape(n, -1) + FREE
-        out[copies[r, :, mine] >= most] = np.inf
-        back[copies[r, h, theirs] >= most] = np.inf
-        gain /= np.maximum(np.repeat(out, width, axis=2) + back[:, None, :], FREE)
-        gain = gain.reshape(n, -1)
-        best = gain.argmax(axis=1)
-        found = gain[index, best] > 1e-6
-        rows, hot = rows[found], hot[found]
-        slot, rank, other = np.unravel_index(best[found], (width, ranks, width))
-        a, b = (rows, hot, slot), (rows, rank, other)
-        for array in (slots, weights):
-            array[a], array[b] = array[b], array[a]
-        for here, there in ((a, b), (b, a)):
-            copies[rows, here[1], slots[here]] += 1
-            copies[rows, here[1], slots[there]] -= 1
-            home[here] = had[rows, here[1], slots[here]]
+    load, limit = weights.sum(axis=2), np.float32(balance - 1e-5)  # The margin covers float32's error.
+    settled = np.asarray(had.any(axis=2))
+    fresh = ~settled & settled.any(axis=1, keepdims=True)  # Swaps among joiners are free: try them first.
+    few = PARTNERS + min(int(fresh.sum(axis=1).max()), 2 * PARTNERS)
+    for partners in sorted({min(few, ranks), ranks}):
+        rows = np.arange(len(slots))
+        for _ in range(4 * ranks * width):
+            rows = rows[load[rows].max(axis=1) > limit]
+            if not rows.size:
+                break
+            # Axes: row, the hot rank's slot, partner, the partner's slot.
+            hottest, order = load[rows].argmax(axis=1), np.argsort(load[rows] - fresh[rows], kind="stable")
+            row, hot = rows[:, None, None, None], hottest[:, None, None, None]
+            cool = order[:, None, :partners, None]
+            ours, theirs = (row, hot, np.arange(width)[:, None, None]), (row, cool, np.arange(width))
+            give, take = slots[ours], slots[theirs]
+            excess, room = load[row, hot] - limit, limit - load[row, cool]
+            shift = weights[ours] - weights[theirs]
+            relief = np.minimum(shift, excess + room - shift)  # How far the higher of the two loads falls.
+            gain = np.clip(relief, 0, np.maximum(np.minimum(excess, room), 0)) + relief * np.float32(0.01)
+            cost = np.full(1, FREE, np.float32)
+            for expert, src, dst in ((give, hot, cool), (take, cool, hot)):
+                moved = had[row, src, expert].astype(np.float32) - had[row, dst, expert]
+                cost = cost + np.where(copies[row, dst, expert] < most, moved, np.float32(np.inf))
+            score = (gain / np.maximum(cost, FREE)).reshape(len(rows), -1)
+            best = score.argmax(axis=1)
+            found = np.flatnonzero(score[np.arange(len(rows)), best] > 1e-6)
+            slot, partner, other = np.unravel_index(best[found], (width, partners, width))
+            rows = rows[found]
+            a, b = (rows, hottest[found], slot), (rows, order[found, partner], other)
+            for array in (slots, weights):
+                array[a], array[b] = array[b], array[a]
+            for here, there in ((a, b), (b, a)):
+                copies[rows, here[1], slots[here]] += 1
+                copies[rows, here[1], slots[there]] -= 1
+                load[here[:2]] = weights[here[:2]].sum(axis=1)
     return slots
 
 
@@ -170,5 +211,5 @@ def align(slots: Ints, old: Ints) -> Ints:
     _, stays, placed = np.intersect1d(was, now, assume_unique=True, return_indices=True)
     holes = np.ones(slots.size, bool)
     holes[stays] = False
-    before.reshape(-1)[holes] = np.delete(slots, placed)
+    before[holes.reshape(slots.shape)] = np.delete(slots, placed)
     return before

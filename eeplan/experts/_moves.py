@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import attrs
 import numpy as np
 
-from eeplan._values import instance, whole
+from eeplan._values import Ints, instance, whole
 from eeplan.errors import PlanError
 from eeplan.experts._placement import EMPTY, Placement, roster
 from eeplan.views import Record, Shown
@@ -120,12 +120,14 @@ def plan_moves(
     after = np.full_like(before, EMPTY)
     after[:, new_ranks, : new.slots_per_rank] = new.slots
 
-    def where(mask: np.ndarray, slots: np.ndarray) -> dict[Slot, int]:
-        return dict(zip(map(tuple, np.argwhere(mask).tolist()), slots[mask].tolist(), strict=True))
-
-    held, wanted = where(before != EMPTY, before), where((after != EMPTY) & (after != before), after)
+    held, wanted = _filled(before), _filled(np.where(after == before, EMPTY, after))
     copies = _choose_sources(held, wanted, old.nodes + new.nodes[len(staying) :])
     return MovePlan(old, new, (*alive, *joiners), tuple(new_ranks), spare, _schedule(copies, held, spare))
+
+
+def _filled(slots: Ints) -> dict[Slot, int]:
+    where = np.nonzero(slots != EMPTY)
+    return dict(zip(zip(*(axis.tolist() for axis in where), strict=True), slots[where].tolist(), strict=True))
 
 
 def _choose_sources(held: dict[Slot, int], wanted: dict[Slot, int], nodes: tuple[int, ...]) -> list[Copy]:
@@ -175,7 +177,8 @@ def _schedule(copies: list[Copy], held: dict[Slot, int], spare: int | None) -> t
         parked = [dst for dst in parked if readers[dst]]
         started += [(copy, number) for copy in now]
         copies, number = later, number + 1
-    return tuple(
-        Move(dst[0], expert, *(src[1:] if src else (None, None)), *dst[1:], number, settled.get(dst))
-        for (expert, src, dst), number in started
-    )
+    moves = []
+    for (expert, src, dst), number in started:
+        _, rank, slot = src or (None, None, None)
+        moves.append(Move(dst[0], expert, rank, slot, dst[1], dst[2], number, settled.get(dst)))
+    return tuple(moves)

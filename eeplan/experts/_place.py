@@ -13,7 +13,9 @@ from eeplan.errors import PlanError
 from eeplan.experts._balance import align, solve
 from eeplan.experts._placement import EMPTY, Floats, Placement, read_loads, read_nodes, roster, shares, tally
 
-MAX_SLOTS = 2**15  # In one layer, over all ranks.
+MAX_SLOTS = 2**14  # In one layer, over all ranks.
+MAX_SLOTS_PER_RANK = 2**10
+MAX_TABLE = 2**24  # Ranks x experts.
 BATCH = 2**22  # Layers are balanced together while their scratch arrays stay below this many entries.
 
 
@@ -45,13 +47,17 @@ def place(
     """
     checked = read_loads(loads)
     layers, experts = checked.shape
-    ranks, width = whole("ranks", ranks, 1, MAX_RANKS), whole("slots_per_rank", slots_per_rank, 1)
+    ranks, width = (
+        whole("ranks", ranks, 1, MAX_RANKS),
+        whole("slots_per_rank", slots_per_rank, 1, MAX_SLOTS_PER_RANK),
+    )
     if ranks * width < experts:
         raise PlanError(
             f"ranks={ranks} with slots_per_rank={width} cannot hold {experts} experts; the minimum is "
             f"{min_ranks(experts, width)} ranks, or {min_ranks(experts, ranks)} slots a rank"
         )
     whole("ranks * slots_per_rank", ranks * width, 1, MAX_SLOTS)
+    whole("ranks * experts", ranks * experts, 1, MAX_TABLE)
     if experts % whole("groups", groups, 1, experts):
         fits = nearest(groups, (n for n in range(1, experts + 1) if experts % n == 0))
         raise PlanError(f"groups={groups} does not divide {experts} experts; use {fits}")
@@ -99,6 +105,7 @@ def _by_node(
     count, (layers, experts) = len(sizes), loads.shape
     if count == 1 or groups % count or sizes.min() != sizes.max():
         return solve(loads, old, width, balance)
+    balance = math.sqrt(balance)  # The two levels' ratios multiply.
     size, by_node = experts // groups, np.argsort(nodes, kind="stable")
     before = old[:, by_node].reshape(layers * count, sizes[0], -1)
 
@@ -112,5 +119,5 @@ def _by_node(
     rows = np.arange(layers * count)[:, None]
     local = np.full((layers * count, experts + 1), EMPTY)  # The last column translates an empty slot.
     local[rows, own] = np.arange(own.shape[1])
-    inner = solve(loads[rows // count, own], local[rows[..., None], before], width, math.sqrt(balance))
+    inner = solve(loads[rows // count, own], local[rows[..., None], before], width, balance)
     return np.asarray(own[rows[..., None], inner].reshape(layers, -1, width)[:, np.argsort(by_node)])

@@ -173,7 +173,8 @@ class Placement(Value, Shown):
         return checked
 
     def _headline(self) -> str:
-        return f"{self.layers} layers x {self.experts} experts on {self.ranks} ranks x {self.slots_per_rank} slots"
+        layers, ranks, slots = self.slots.shape
+        return f"{layers} layers x {self.experts} experts on {ranks} ranks x {slots} slots"
 
     def __repr__(self) -> str:
         return f"<Placement: {self._headline()}>"

@@ -59,9 +59,7 @@ def serve_store(host: str = "127.0.0.1", port: int = 0, timeout: float = 60.0) -
 def connect_store(host: str, port: int, timeout: float = 60.0) -> dist.TCPStore:
     """A client of the store at `host:port`. A waiting client blocks, so give each thread its own."""
     try:
-        return dist.TCPStore(
-            host, whole("port", port, 1, 65_535), timeout=timedelta(seconds=_seconds(timeout))
-        )
+        return dist.TCPStore(host, whole("port", port, 1, 65_535), timeout=timedelta(seconds=_seconds(timeout)))
     except RuntimeError as error:
         raise PeerError(f"no store answered at {host}:{port} within {timeout:g} s; start it first") from error
 
@@ -105,8 +103,8 @@ class Group:
         self.size = whole("size", size, 1, MAX_RANKS)
         self.rank = whole("rank", rank, 0, self.size - 1)
         self.store, self.name = instance("store", store, dist.Store), instance("name", name, str)
-        self.device, self.timeout = device, _seconds(timeout)
         self._device = devices.get(device)
+        self.device, self.timeout = device.partition(":")[0], _seconds(timeout)
         self._prefix = f"eeplan/group/{quote(name, safe='')}/{self.size}"
         self._keys = dist.PrefixStore(self._prefix, store)
         self._attempt = -1
@@ -163,15 +161,16 @@ class Group:
             _within(_GRACE, close)
 
     def _join(self) -> int:
-        deadline = time.monotonic() + self.timeout
+        deadline, meetings = time.monotonic() + self.timeout, []
         while True:
             attempt = self._keys.add("attempt", 0)
-            met = self._meet(f"{attempt}/joined", deadline)
+            meetings.append(f"{attempt}/joined")
+            met = self._meet(meetings[-1], deadline)
             self._keys.compare_set("attempt", str(attempt), str(attempt + 1))
             if met:
                 return attempt
             if time.monotonic() >= deadline:  # Otherwise another rank gave up, and may yet retry.
-                raise self._absent(f"{attempt}/joined", "join")
+                raise self._absent(meetings, "join")
 
     def _connect(self, attempt: int) -> dist.ProcessGroup:
         deadline, meeting = time.monotonic() + self.timeout, f"{attempt}/connected"
@@ -179,12 +178,10 @@ class Group:
         store = dist.PrefixStore(f"{attempt}/library", self._keys)
         with ExitStack() as undo:
             undo.callback(self._keys.compare_set, meeting, "", "no")
-            group = self._device.connect(
-                store, f"eeplan_{digest}_{attempt}", self.rank, self.size, self.timeout
-            )
+            group = self._device.connect(store, f"eeplan_{digest}_{attempt}", self.rank, self.size, self.timeout)
             undo.callback(self._device.disconnect, group)
             if not self._meet(meeting, deadline):
-                raise self._absent(meeting, "connect")
+                raise self._absent([meeting], "connect")
             undo.pop_all()
         return group
 
@@ -201,9 +198,9 @@ class Group:
         verdict = "yes" if last and time.monotonic() < deadline else "no"
         return self._keys.compare_set(meeting, "", verdict) == b"yes"
 
-    def _absent(self, meeting: str, verb: str) -> PeerError:
+    def _absent(self, meetings: list[str], verb: str) -> PeerError:
         keys = set(self._keys.list_keys())
-        absent = [rank for rank in range(self.size) if f"{meeting}/{rank}" not in keys]
+        absent = [rank for rank in range(self.size) if keys.isdisjoint(f"{m}/{rank}" for m in meetings)]
         who = f"ranks {reprlib.repr(absent)} of {self.size}" if absent else "a rank"
         message = f"group {self.name!r}: {who} did not {verb} within {self.timeout:g} s"
         return PeerError(message, absent[0] if absent else None)

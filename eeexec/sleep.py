@@ -114,7 +114,8 @@ class Sleeper:
             "dispatchers": _having("dispatchers", dispatchers, "__call__"),
             "derived": _having("derived", derived, "__call__"),
         }
-        self._state = plans.Worker(**self._things, anchor=anchor)
+        names: dict[str, Any] = {kind: tuple(things) for kind, things in self._things.items()}
+        self._state = plans.Worker(**names, anchor=anchor)
         self.sends: list[Any] = []
 
     @property
@@ -158,6 +159,8 @@ class Sleeper:
                 start = time.perf_counter()
                 self._do(action)
                 times.append(time.perf_counter() - start)
+                if plan.after.asleep and action.kind in ("graphs", "groups", "memory"):
+                    self._device.empty_cache()
                 used.append(self._device.used_bytes())
         except Exception as error:
             message = f"{action} failed: {error}. Call again to finish the job"
@@ -179,9 +182,7 @@ class Sleeper:
             case plans.DropWorkspaces():
                 things["graphs"][name].drop_workspaces()
             case plans.DestroyGroup():
-                if things["groups"][name] is not things["groups"].get(
-                    self._state.anchor
-                ):  # under another name
+                if things["groups"][name] is not things["groups"].get(self._state.anchor):  # under another name
                     things["groups"][name].destroy()
             case plans.ReleaseMemory():
                 things["memory"][name].release(action.offload)

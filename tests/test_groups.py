@@ -1,4 +1,5 @@
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -67,6 +68,15 @@ def _fail_unevenly(me):
 
 def test_ranks_agree_after_different_numbers_of_failed_restores_and_leave_one_key():
     assert local.run(_fail_unevenly, 3) == [(6, ["eeplan/group/world/3/attempt"])] * 3
+
+
+def test_a_rank_that_came_and_gave_up_first_is_not_blamed():
+    store = dist.HashStore()
+    with ThreadPoolExecutor() as pool:
+        patient = pool.submit(Group, store, "g", 1, 3, timeout=2)
+        store.wait(["eeplan/group/g/3/0/joined/1"])
+        hasty = pool.submit(Group, store, "g", 0, 3, timeout=0.01)
+    assert [hasty.exception().rank, patient.exception().rank] == [2, 2]
 
 
 def _fail_after_connecting(me):

@@ -1,5 +1,6 @@
 """The device protocol, and its CPU, CUDA and NPU back ends."""
 
+import ctypes
 import importlib
 import mmap
 import re
@@ -22,9 +23,7 @@ Call = Callable[[], torch.Tensor]
 class Device(Protocol):
     """All that differs between devices. `connect` and `disconnect` may be called from any thread."""
 
-    def connect(
-        self, store: dist.Store, name: str, rank: int, size: int, timeout: float
-    ) -> dist.ProcessGroup:
+    def connect(self, store: dist.Store, name: str, rank: int, size: int, timeout: float) -> dist.ProcessGroup:
         """A group with its communicator built. `name` is the same on its ranks and is never used twice."""
 
     def disconnect(self, group: dist.ProcessGroup) -> None:
@@ -39,8 +38,11 @@ class Device(Protocol):
     def synchronize(self) -> None:
         """Wait for all queued work."""
 
+    def empty_cache(self) -> None:
+        """Hand back to the system what the allocator holds but nothing uses."""
+
     def used_bytes(self) -> int:
-        """The memory in use, once the allocator has handed back what it only caches."""
+        """The memory in use: an accelerator's by all processes, the CPU's by this one."""
 
 
 def _wrap(store: dist.Store, name: str, backend: Any, kind: Any, device: str) -> dist.ProcessGroup:
@@ -54,9 +56,7 @@ def _wrap(store: dist.Store, name: str, backend: Any, kind: Any, device: str) ->
 class _Cpu:
     """gloo, and eager replay."""
 
-    def connect(
-        self, store: dist.Store, name: str, rank: int, size: int, timeout: float
-    ) -> dist.ProcessGroup:
+    def connect(self, store: dist.Store, name: str, rank: int, size: int, timeout: float) -> dist.ProcessGroup:
         backend = dist.ProcessGroupGloo(store, rank, size, timedelta(seconds=timeout))
         return _wrap(store, name, backend, dist.ProcessGroup.BackendType.GLOO, "cpu")
 
@@ -72,6 +72,10 @@ class _Cpu:
     def synchronize(self) -> None:
         pass
 
+    def empty_cache(self) -> None:
+        if trim := getattr(ctypes.pythonapi, "malloc_trim", None):
+            trim(ctypes.c_size_t(0))  # glibc keeps freed blocks of up to 32 MiB
+
     def used_bytes(self) -> int:
         statm = Path("/proc/self/statm")  # Linux only; its second figure is the resident pages
         return int(statm.read_text().split()[1]) * mmap.PAGESIZE if statm.exists() else 0
@@ -84,9 +88,7 @@ class _Accelerator:
         count = api.device_count() if api.is_available() else 0
         if (index or 0) >= count:
             spelled = kind if index is None else f"{kind}:{index}"
-            raise PlanError(
-                f"device={spelled!r} is not among this host's {count} {kind} devices; 'cpu' always works"
-            )
+            raise PlanError(f"device={spelled!r} is not among this host's {count} {kind} devices; 'cpu' always works")
         self._api, self._graph = api, graph
         self._index: int = api.current_device() if index is None else index
 
@@ -112,8 +114,10 @@ class _Accelerator:
     def synchronize(self) -> None:
         self._api.synchronize(self._index)
 
-    def used_bytes(self) -> int:
+    def empty_cache(self) -> None:
         self._api.empty_cache()
+
+    def used_bytes(self) -> int:
         free, total = self._api.mem_get_info(self._index)
         return int(total - free)
 
@@ -124,9 +128,7 @@ class _Cuda(_Accelerator):
     def __init__(self, index: int | None) -> None:
         super().__init__("cuda", torch.cuda, torch.cuda.CUDAGraph, index)
 
-    def connect(
-        self, store: dist.Store, name: str, rank: int, size: int, timeout: float
-    ) -> dist.ProcessGroup:
+    def connect(self, store: dist.Store, name: str, rank: int, size: int, timeout: float) -> dist.ProcessGroup:
         self._api.set_device(self._index)
         options = dist.ProcessGroupNCCL.Options()
         options._timeout = timedelta(seconds=timeout)
@@ -159,29 +161,28 @@ class _Npu(_Accelerator):
             raise ExecError(f"device 'npu' needs torch_npu ({error}); install torch-npu and CANN") from error
         super().__init__("npu", self._torch_npu.npu, self._torch_npu.npu.NPUGraph, index)
 
-    def connect(
-        self, store: dist.Store, name: str, rank: int, size: int, timeout: float
-    ) -> dist.ProcessGroup:
+    def connect(self, store: dist.Store, name: str, rank: int, size: int, timeout: float) -> dist.ProcessGroup:
         self._api.set_device(self._index)
         hccl = self._torch_npu._C._distributed_c10d.ProcessGroupHCCL
         options = hccl.Options()
         options._timeout = timedelta(seconds=timeout)
         options.group_id = name  # HCCL names the communicator after it.
         options.global_ranks_in_group = list(range(size))  # With none, it would replace the default group.
-        group = _wrap(
-            store, name, hccl(store, rank, size, options), dist.ProcessGroup.BackendType.CUSTOM, "npu"
-        )
+        group = _wrap(store, name, hccl(store, rank, size, options), dist.ProcessGroup.BackendType.CUSTOM, "npu")
         self.communicator_name(group)  # Asking for the name builds the communicator.
         return group
 
     def disconnect(self, group: dist.ProcessGroup) -> None:
         self._api.set_device(self._index)
-        group.shutdown()
+        _hccl(group).shutdown()
 
     def communicator_name(self, group: dist.ProcessGroup) -> str:
-        backend: Any = group._get_backend(torch.device("npu"))
         with self._api.device(self._index):
-            return str(backend.get_hccl_comm_name(group.rank()))
+            return str(_hccl(group).get_hccl_comm_name(group.rank()))
+
+
+def _hccl(group: dist.ProcessGroup) -> Any:
+    return group._get_backend(torch.device("npu"))
 
 
 def get(device: str) -> Device:

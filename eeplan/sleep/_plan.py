@@ -24,7 +24,8 @@ class Plan(Shown):
 
     def after_failure(self, index: int) -> Worker:
         """The state if `actions[index]` failed and changed nothing. Plan from it to finish the job."""
-        index = whole("index", index, 0, len(self.actions) - 1)
+        if whole("index", index) >= len(self.actions):
+            raise PlanError(f"index={index} names no action; use one below {len(self.actions)}, the plan's length")
         # Peers went on to destroy their side of each group, so even a wake must first do the same.
         rest = [a for a in self.actions[index:] if isinstance(a, do.Release) and a.kind != "memory"]
         return attrs.evolve(_after(self._start, self.actions[:index]), unfinished=frozenset(rest))
@@ -61,9 +62,7 @@ def _releases(worker: Worker, wanted: Callable[[do.Action], bool], level: int = 
         *(do.DestroyGroup(name) for name in reversed(worker.groups) if name != worker.anchor),
         *(do.ReleaseMemory(tag, offload=level == 1 and tag == "weights") for tag in worker.memory),
     ]
-    due = [
-        a for a in order if (wanted(a) or a in worker.unfinished) and (a.kind, a.name) not in worker.released
-    ]
+    due = [a for a in order if (wanted(a) or a in worker.unfinished) and (a.kind, a.name) not in worker.released]
     return [*_drain(worker), *due] if due else []
 
 
@@ -101,9 +100,7 @@ def plan_sleep(worker: Worker, *, level: int = 1, tags: Iterable[str] | None = N
     instance("worker", worker, Worker)
     level, chosen = whole("level", level, 0, 2), _tags(tags)
     if worker.resizing:
-        raise PlanError(
-            "cannot sleep: the worker is resizing; wait for the resize to commit or abort, then sleep"
-        )
+        raise PlanError("cannot sleep: the worker is resizing; wait for the resize to commit or abort, then sleep")
     actions = _releases(worker, lambda a: level > 0 and (a.kind != "memory" or a.name in chosen), level)
     if not actions and (worker.pending_sends or not worker.asleep):
         actions = _drain(worker)

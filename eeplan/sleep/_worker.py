@@ -1,12 +1,10 @@
 """What a worker owns, and how much of it is held now."""
 
-import reprlib
-from collections.abc import Iterable
 from typing import Any
 
 import attrs
 
-from eeplan._values import count, instance, one_of
+from eeplan._values import instance, items, one_of, within
 from eeplan.errors import PlanError
 from eeplan.sleep._actions import Release
 from eeplan.views import Record, Shown
@@ -18,9 +16,8 @@ Thing = tuple[str, str]  # kind, name
 
 def names(field: str, values: Any) -> tuple[str, ...]:
     """`values` as a tuple of names, each once, in the order given."""
-    if isinstance(values, str | bytes) or not isinstance(values, Iterable):
-        raise PlanError(f"{field}={reprlib.repr(values)} is not a collection; pass a tuple or list of names")
-    return tuple(dict.fromkeys(instance(f"{field}[{i}]", name, str) for i, name in enumerate(values)))
+    given = items(field, values, 1024)
+    return tuple(dict.fromkeys(instance(f"{field}[{i}]", name, str) for i, name in enumerate(given)))
 
 
 def _names(default: tuple[str, ...] = (), *, sort: bool = False) -> Any:
@@ -56,7 +53,7 @@ class Worker(Shown):
     derived: tuple[str, ...] = _names()
     memory: tuple[str, ...] = _names(MEMORY)
     anchor: str | None = None
-    pending_sends: int = attrs.field(default=0, converter=count())
+    pending_sends: int = attrs.field(default=0, validator=within())
     asleep: bool = False
     resizing: bool = False
     released: frozenset[Thing] = frozenset()
@@ -101,9 +98,7 @@ class Worker(Shown):
         return attrs.evolve(self, resizing=False)
 
     def records(self) -> list[Record]:
-        return [
-            {"kind": k, "name": name, "held": (k, name) not in self.released} for k, name in self._things()
-        ]
+        return [{"kind": k, "name": name, "held": (k, name) not in self.released} for k, name in self._things()]
 
     def _headline(self) -> str:
         if self.can_run:

@@ -71,9 +71,9 @@ def test_ranks_agree_after_different_numbers_of_failed_restores_and_leave_one_ke
 
 
 def test_a_rank_that_came_and_gave_up_first_is_not_blamed():
-    store = dist.HashStore()
+    store = serve_store()
     with ThreadPoolExecutor() as pool:
-        patient = pool.submit(Group, store, "g", 1, 3, timeout=2)
+        patient = pool.submit(Group, connect_store("127.0.0.1", store.port), "g", 1, 3, timeout=3)
         store.wait(["eeplan/group/g/3/0/joined/1"])
         hasty = pool.submit(Group, store, "g", 0, 3, timeout=0.01)
     assert [hasty.exception().rank, patient.exception().rank] == [2, 2]

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from eeexec.errors import ExecError, PeerError
-from eeexec.groups import Group
+from eeexec.groups import Group, _seconds
 from eeplan import PlanError
 from eeplan._values import instance
 from eeplan.experts import Move, MovePlan
@@ -64,9 +64,7 @@ class Staged:
         instance("plan", plan, MovePlan)
         if instance("group", group, Group).size != len(plan.members):
             raise PlanError(f"group has {group.size} ranks; pass a group of the members {plan.members}")
-        if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 0 < timeout < 1e9:
-            raise PlanError(f"timeout={timeout!r} is not a deadline; use seconds, more than 0")
-        self._plan, self._weights, self._group, self._timeout = plan, weights, group, timeout
+        self._plan, self._weights, self._group, self._timeout = plan, weights, group, _seconds(timeout)
         self._me, self._in_place = plan.members[group.rank], instance("in_place", in_place, bool)
         self._rounds = plan.rounds
         self._moves = [move for move in plan.moves if self._me in (move.src, move.dst)]
@@ -133,9 +131,7 @@ class Staged:
         self._communicate([(None, "allreduce", ([digests], options))], deadline)
         for rank, theirs in zip(self._plan.members, digests.tolist(), strict=True):
             if theirs != digest:
-                raise PeerError(
-                    f"rank {rank} has another move plan, or weights of other shapes or types", rank
-                )
+                raise PeerError(f"rank {rank} has another move plan, or weights of other shapes or types", rank)
 
     def _exchange(self, number: int, deadline: float) -> None:
         """One round. All ranks post in the plan's order, so libraries that ignore tags pair up too."""
@@ -228,9 +224,7 @@ def _forms(weights: list[list[Any]], layers: int, slots: int, device: str) -> li
                 raise PlanError(f"{name} is {_form(name, expert)}; use tensors like slot 0's, {forms[-1]}")
             for tensor in expert:
                 if not tensor.is_contiguous() or tensor.device.type != device:
-                    raise PlanError(
-                        f"{name} is strided or on another device; use contiguous {device} tensors"
-                    )
+                    raise PlanError(f"{name} is strided or on another device; use contiguous {device} tensors")
                 if tensor.numel() and (owner := owners.setdefault(tensor.data_ptr(), name)) != name:
                     raise PlanError(f"{name} shares memory with {owner}; give each slot its own tensors")
     return forms

@@ -23,9 +23,7 @@ def placements(draw, layers, experts):
     ranks, slots = draw(sizes(experts))
     extra = arrays(np.int64, ranks * slots - experts, elements=st.integers(-1, experts - 1))
     rows = [draw(st.permutations([*range(experts), *draw(extra)])) for _ in range(layers)]
-    return Placement(
-        np.reshape(rows, (layers, ranks, slots)), draw(arrays(int, ranks, elements=st.integers(0, 2)))
-    )
+    return Placement(np.reshape(rows, (layers, ranks, slots)), draw(arrays(int, ranks, elements=st.integers(0, 2))))
 
 
 @st.composite

@@ -50,9 +50,7 @@ def check_moves(plan: MovePlan) -> None:
             else:
                 source = move.layer, move.src, move.src_slot
                 _require(move.src in members, move, "reads from a rank that takes no part")
-                _require(
-                    memory.get(source) == move.expert, move, "reads a slot that lacks the expert by then"
-                )
+                _require(memory.get(source) == move.expert, move, "reads a slot that lacks the expert by then")
                 _require(source not in overwritten, move, "reads a slot that the same round overwrites")
             if move.held_until is None:
                 _require(number > 0 or _target(move) not in memory, move, "overwrites a slot that is serving")

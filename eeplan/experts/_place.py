@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import ArrayLike
 
-from eeplan._values import MAX_RANKS, Ints, instance, nearest, whole
+from eeplan._values import MAX_RANKS, Ints, instance, items, nearest, whole
 from eeplan.errors import PlanError
 from eeplan.experts._balance import align, solve
 from eeplan.experts._placement import EMPTY, Floats, Placement, read_loads, read_nodes, roster, shares, tally
@@ -62,12 +62,10 @@ def place(
         fits = nearest(groups, (n for n in range(1, experts + 1) if experts % n == 0))
         raise PlanError(f"groups={groups} does not divide {experts} experts; use {fits}")
     if isinstance(balance, bool) or not isinstance(balance, numbers.Real) or not 1 <= balance <= MAX_RANKS:
-        raise PlanError(
-            f"balance={reprlib.repr(balance)} is not a ratio of loads; use 1.0 or more, like 1.02"
-        )
+        raise PlanError(f"balance={reprlib.repr(balance)} is not a ratio of loads; use 1.0 or more, like 1.02")
 
     if previous is None:
-        if not all(isinstance(gone, Iterable) and not list(gone) for gone in (leaving, dead)):
+        if items("leaving", leaving, MAX_RANKS) or items("dead", dead, MAX_RANKS):
             raise PlanError(f"leaving={leaving!r} and dead={dead!r} name old ranks; pass previous= too")
         old = np.full((layers, ranks, 1), EMPTY)
     else:
@@ -97,9 +95,7 @@ def _inherit(nodes: tuple[int, ...], staying: list[int], ranks: int) -> list[int
     return [nodes[rank] for rank in staying]
 
 
-def _by_node(
-    loads: Floats, old: Ints, width: int, nodes: tuple[int, ...], groups: int, balance: float
-) -> Ints:
+def _by_node(loads: Floats, old: Ints, width: int, nodes: tuple[int, ...], groups: int, balance: float) -> Ints:
     """Place groups on nodes, then each node's experts on its ranks; or ignore nodes if they do not fit."""
     sizes = np.unique(nodes, return_counts=True)[1]
     count, (layers, experts) = len(sizes), loads.shape

@@ -8,7 +8,7 @@ import attrs
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from eeplan._values import MAX_RANKS, Ints, Value, frozen, whole
+from eeplan._values import MAX_RANKS, Ints, Value, frozen, items, whole
 from eeplan.errors import PlanError
 from eeplan.views import Record, Shown
 
@@ -63,11 +63,7 @@ def slot_loads(loads: Floats, slots: Ints) -> Floats:
 
 
 def _wholes(name: str, values: Any, high: int) -> tuple[int, ...]:
-    try:
-        items = zip(range(MAX_RANKS + 1), values, strict=False)
-    except TypeError:
-        raise PlanError(f"{name}={reprlib.repr(values)} is not a sequence; pass one, like (0, 1)") from None
-    return tuple(whole(f"{name}[{index}]", value, 0, high) for index, value in items)
+    return tuple(whole(f"{name}[{i}]", value, 0, high) for i, value in enumerate(items(name, values, MAX_RANKS)))
 
 
 def read_nodes(nodes: int | Iterable[int] | None, ranks: int) -> tuple[int, ...]:
@@ -83,9 +79,7 @@ def read_nodes(nodes: int | Iterable[int] | None, ranks: int) -> tuple[int, ...]
     return listed
 
 
-def roster(
-    before: int, after: int, leaving: Iterable[int], dead: Iterable[int]
-) -> tuple[list[int], list[int]]:
+def roster(before: int, after: int, leaving: Iterable[int], dead: Iterable[int]) -> tuple[list[int], list[int]]:
     """The old ranks that are alive, and those of them that stay."""
     lost, going = set(_wholes("dead", dead, before - 1)), set(_wholes("leaving", leaving, before - 1))
     alive = [rank for rank in range(before) if rank not in lost]

@@ -58,9 +58,7 @@ def _apply(me, plans, device="cpu"):
             staged.switch()
         counts.append(operations.count)
         stays = rank in plan.new_ranks
-        assert contents(weights) == (
-            contents(holding(plan.new, plan.new_ranks.index(rank))) if stays else before
-        )
+        assert contents(weights) == (contents(holding(plan.new, plan.new_ranks.index(rank))) if stays else before)
         with pytest.raises(ExecError, match="already"):
             staged.switch()
     return counts
@@ -92,9 +90,7 @@ def _stacked(me, plan):
         return [list(zip(*stack, strict=True)) for stack in stacks]
 
     layers = holding(plan.old, me.rank)
-    stacks = [
-        [torch.nn.Parameter(torch.stack(kind)) for kind in zip(*slots, strict=True)] for slots in layers
-    ]
+    stacks = [[torch.nn.Parameter(torch.stack(kind)) for kind in zip(*slots, strict=True)] for slots in layers]
     alive, allocate, peak = weakref.WeakValueDictionary(), torch.empty_like, 0
 
     def counted(like):
@@ -142,9 +138,7 @@ def _fault(me, fault):
     return str(caught.value)
 
 
-@pytest.mark.parametrize(
-    "fault", ["dies", "dies midway", "stalls", "stalls midway", "other plan", "other shapes"]
-)
+@pytest.mark.parametrize("fault", ["dies", "dies midway", "stalls", "stalls midway", "other plan", "other shapes"])
 def test_a_fault_frees_everyone_and_leaves_the_old_weights(fault):
     messages = local.run(_fault, 4, fault, may_die=[1], timeout=50)
     expected = "rank 1 has another move plan" if "other" in fault else "deadline"

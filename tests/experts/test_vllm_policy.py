@@ -28,9 +28,7 @@ def placement(flat):
 
 
 def test_the_flag_makes_it_vllms_default_policy(package):
-    resolve = vllm_eplb.definition(
-        "utils/import_utils.py", "resolve_obj_by_qualname", importlib=importlib, Any=object
-    )
+    resolve = vllm_eplb.definition("utils/import_utils.py", "resolve_obj_by_qualname", importlib=importlib, Any=object)
     extension = resolve("eeexec.frameworks.vllm.eplb.UseEeplan")
     assert package.EPLB_POLICIES["default"] is eplb.DefaultEplbPolicy
     assert issubclass(eplb.DefaultEplbPolicy, package.AbstractEplbPolicy)

@@ -42,9 +42,7 @@ class DefaultEplbPolicy:
                     f"old_global_expert_indices has shape {tuple(old.shape)}; pass [layers, ranks x {slots}]"
                 )
             previous = experts.Placement(old.reshape(len(old), -1, slots).numpy())
-        placement = experts.place(
-            loads, num_ranks, slots, previous=previous, nodes=num_nodes, groups=num_groups
-        )
+        placement = experts.place(loads, num_ranks, slots, previous=previous, nodes=num_nodes, groups=num_groups)
         return torch.tensor(placement.slots).flatten(1)
 
 
@@ -59,9 +57,7 @@ def register() -> None:
     )
     if others := sorted(abstract.__abstractmethods__ - {"rebalance_experts"}):
         raise unknown("vllm", f"AbstractEplbPolicy also requires {', '.join(others)}")
-    theirs = list(
-        inspect.signature(need("vllm", f"{_PACKAGE}:AbstractEplbPolicy.rebalance_experts")).parameters
-    )
+    theirs = list(inspect.signature(need("vllm", f"{_PACKAGE}:AbstractEplbPolicy.rebalance_experts")).parameters)
     if theirs != list(inspect.signature(DefaultEplbPolicy.rebalance_experts).parameters):
         raise unknown("vllm", f"AbstractEplbPolicy.rebalance_experts takes {', '.join(theirs)}")
     if "default" not in table:

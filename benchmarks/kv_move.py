@@ -1,0 +1,149 @@
+"""Moving a scattered cache, beside the same library's one contiguous write and its write for each piece.
+
+    python -m benchmarks.kv_move [torch] [mooncake] [nixl]
+
+Two prefill processes and one decode process talk over loopback. A "block" is one page of one layer's keys on
+a prefill rank. Our time runs from block tables to verified-complete handles; the library's covers only its
+call. The three are interleaved, and each figure is the median of its repeats.
+"""
+
+import argparse
+import contextlib
+import json
+import statistics
+import time
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from eeexec.kv import Cache, Receiver, Sender
+from eeexec.transports import TRANSPORTS, Setup
+from eeplan import CacheGroup, Layout, Model, Part, kv
+from tests.transports import isolated
+
+BYTES, LAYERS, HEAD = 128 * 2**20, 16, 128
+PIECES = 1024  # Pieces are slow, so only this many are timed.
+DECODE = 2  # the process; the others are prefill ranks
+SHAPES = {65_536: (64, 4), 4096: (16, 1)}  # block bytes: tokens, and heads on a prefill rank
+CASES = [(size, tp, order) for size in SHAPES for tp, order in ((1, "NHD"), (2, "NHD"), (2, "HND"))]
+
+
+def make_cache(model, layout, rank, blocks, order):
+    heads = model.groups[0].heads // layout.tp
+
+    def tensor():
+        pages = torch.randint(2**15, (blocks, layout.block_size, heads, HEAD), dtype=torch.int16).view(torch.bfloat16)
+        return pages if order == "NHD" else pages.transpose(1, 2).contiguous().transpose(1, 2)
+
+    return Cache(model, layout, rank, {layer: (tensor(), tensor()) for layer in range(LAYERS)})
+
+
+def swap(group, value):
+    """Every process's `value`."""
+    text = torch.zeros(3, 2**16, dtype=torch.uint8)
+    encoded = json.dumps(value).encode().ljust(2**16)
+    dist.all_gather(list(text), torch.frombuffer(bytearray(encoded), dtype=torch.uint8), group=group.process_group)
+    return [json.loads(row.numpy().tobytes()) for row in text]
+
+
+def bare_library(me, group, name, stack):
+    """A function that writes pieces of a flat buffer from process 0 to decode, with nothing in between."""
+    flat = torch.ones(BYTES, dtype=torch.uint8)
+    regions = (kv.Region(flat.data_ptr(), BYTES),)
+    transport = TRANSPORTS[name](Setup(me.rank != DECODE, "127.0.0.1", flat, regions, 60.0))
+    stack.callback(transport.close)
+    cards = swap(group, [transport.card(), flat.data_ptr()])
+    if me.rank == 1:
+        return lambda offsets, size: None
+    link = transport.link(cards[me.rank][0], cards[DECODE - me.rank][0])
+    stack.callback(link.close)
+
+    def write(offsets, size):
+        if name == "torch":  # All are posted before any is awaited.
+            post = dist.isend if me.rank == 0 else dist.irecv
+            pieces = [flat[offset : offset + size] for offset in offsets.tolist()]
+            for work in [post(piece, group=group.process_group, **peer) for piece in pieces]:
+                work.wait()
+        elif me.rank == 0:
+            link.move(kv.Descriptors(cards[0][1] + offsets, cards[DECODE][1] + offsets, np.full(len(offsets), size)))
+
+    peer = {"group_dst": DECODE} if me.rank == 0 else {"group_src": 0}
+    return write
+
+
+def seconds(group, call):
+    dist.barrier(group=group.process_group)
+    start = time.perf_counter()
+    call()
+    return max(swap(group, time.perf_counter() - start))
+
+
+def measure(me, group, name, write, case, repeats, options):
+    size, tp, order = case
+    block_size, heads = SHAPES[size]
+    model = Model(LAYERS, [CacheGroup("kv", range(LAYERS), heads * tp, [Part("key", HEAD), Part("value", HEAD)])])
+    routes = kv.plan_routes(model, Layout(tp=tp, block_size=block_size), Layout(block_size=block_size))
+    used = BYTES // (2 * LAYERS * size * tp)
+    random = np.random.default_rng(0)
+    tables = [random.permutation(2 * used)[:used].tolist() for _ in range(2)]
+    offsets = random.permutation(BYTES // size)[:PIECES] * size
+    if me.rank == DECODE:
+        cache = make_cache(model, routes.decode, 0, 2 * used, order)
+        end = Receiver(cache, transport=name, **options)
+    else:
+        cache = make_cache(model, routes.prefill, me.rank, 2 * used, order) if me.rank < tp else None
+        end = cache and Sender(cache, transport=name)
+    senders = swap(group, getattr(end, "address", None))
+
+    def ours():
+        transfer = routes.bind(range(used * block_size), *tables)
+        if me.rank == DECODE:
+            end.receive("request", transfer, senders).wait()
+        elif end:
+            end.send("request", transfer).wait()
+
+    calls = (
+        (BYTES, ours),
+        (BYTES, lambda: write(np.zeros(1, int), BYTES)),
+        (len(offsets) * size, lambda: write(offsets, size)),
+    )
+    with end or contextlib.nullcontext():
+        rates = [[moved / seconds(group, call) / 1e9 for moved, call in calls] for _ in range(repeats + 1)]
+    keys = cache and cache.tensors["kv", LAYERS - 1][0][tables[me.rank == DECODE]].view(torch.int16)
+    sums = swap(group, cache and keys.sum((0, 1, 3)).tolist())
+    if [n for rank in range(tp) for n in sums[rank]] != sums[DECODE]:
+        raise RuntimeError("the cache did not arrive")
+    return [statistics.median(column) for column in zip(*rates[1:], strict=True)]
+
+
+def process(me, name, cases, repeats, options):
+    group = me.group(timeout=300)
+    with contextlib.ExitStack() as stack:
+        write = bare_library(me, group, name, stack)
+        return [measure(me, group, name, write, case, repeats, options) for case in cases]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("transports", nargs="*", default=list(TRANSPORTS))
+    parser.add_argument("--repeats", type=int, default=9)
+    parser.add_argument("--receiver", type=json.loads, default={}, help="Receiver's options, as JSON")
+    args = parser.parse_args()
+    from benchmarks.kv_move import process  # under a name that other processes can import
+
+    print("transport  block  tp    order  GB/s: ours  contiguous  by piece  ours/contiguous  ours/by piece")
+    for name in args.transports:
+        if reason := isolated.obstacle(name):
+            print(f"{name}: skipped: {reason}")
+            continue
+        rows = isolated.run(name, process, 3, name, CASES, args.repeats, args.receiver, timeout=900)[0]
+        for (size, tp, order), (ours, whole, pieces) in zip(CASES, rows, strict=True):
+            print(
+                f"{name:9} {size // 1024:3} KB  {tp}->1  {order:5} {ours:11.2f} {whole:11.2f} {pieces:9.2f}"
+                f" {ours / whole:16.2f} {ours / pieces:14.1f}"
+            )
+
+
+if __name__ == "__main__":
+    main()

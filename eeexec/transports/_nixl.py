@@ -1,0 +1,101 @@
+"""NIXL over UCX. It reports errors as exceptions.
+
+This uses NIXL's bindings rather than its `nixl_agent` wrapper, whose progress thread cannot be made to
+sleep, and so keeps a core busy while nothing moves.
+"""
+
+import base64
+import json
+import threading
+import uuid
+from collections import Counter
+from typing import Any, ClassVar
+
+import numpy as np
+
+from eeexec.errors import ExecError
+from eeexec.transports._protocol import Setup, library, poll
+from eeplan import PlanError
+from eeplan._values import Ints, whole
+from eeplan.kv import Descriptors
+
+_INSTALL = "pip install nixl (without CUDA: pip install --no-deps nixl nixl-cu12)"
+_NAP_MICROSECONDS = 10_000  # Traffic wakes the progress thread sooner.
+
+
+class Nixl:
+    min_piece: ClassVar[int | None] = 256 * 1024
+    push: ClassVar[bool] = True
+
+    def __init__(self, setup: Setup) -> None:
+        device = setup.staging.device
+        if device.type not in ("cpu", "cuda"):
+            raise PlanError(f"transport='nixl' cannot reach a cache on {device}; use 'mooncake' or 'torch'")
+        self.api = api = library("nixl", _INSTALL)
+        self.sending, self.timeout = setup.sending, setup.timeout
+        self.place = device.type == "cuda", device.index or 0
+        self.peers: Counter[str] = Counter()  # A peer's new link may open before its old one has closed.
+        self.lock = threading.Lock()
+        config = api.nixlAgentConfig()
+        config.useProgThread, config.pthrDelay = True, _NAP_MICROSECONDS
+        config.syncMode = api.NIXL_THREAD_SYNC_RW
+        spans = [(region.start, region.size, self.place[1], "") for region in setup.regions]
+        self._regions = api.nixlRegDList(api.VRAM_SEG if self.place[0] else api.DRAM_SEG, spans)
+        try:
+            self.agent = api.nixlAgent(f"eeplan-{uuid.uuid4().hex}", config)
+            self.agent.createBackend("UCX", {})
+            self.agent.registerMem(self._regions, [])
+        except Exception as error:  # Its exceptions have no base of their own.
+            raise ExecError(f"NIXL could not start and register {len(spans)} regions: {error}") from error
+
+    def card(self) -> str:
+        return json.dumps([*self.place, base64.b64encode(self.agent.getLocalMD()).decode()])
+
+    def link(self, ours: str, theirs: str) -> "_Remote":
+        return _Remote(self, theirs)
+
+    def close(self) -> None:
+        self.agent.deregisterMem(self._regions, [])
+        del self.agent
+
+
+class _Remote:
+    def __init__(self, owner: Nixl, card: str) -> None:
+        cuda, index, metadata = json.loads(card)
+        self._owner, self._place = owner, (bool(cuda), whole("the peer's device", index))
+        self._metadata = base64.b64decode(metadata, validate=True)
+        self._name: str | None = None
+
+    def _list(self, place: tuple[bool, int], addresses: Ints, lengths: Ints) -> Any:
+        api, rows = self._owner.api, np.column_stack([addresses, lengths, np.full_like(lengths, place[1])])
+        return api.nixlXferDList(api.VRAM_SEG if place[0] else api.DRAM_SEG, rows)
+
+    def move(self, descriptors: Descriptors) -> None:
+        owner, api = self._owner, self._owner.api
+        if self._name is None:  # Only the side that copies needs to know the other.
+            with owner.lock:
+                self._name = owner.agent.loadRemoteMD(self._metadata)
+                owner.peers[self._name] += 1
+        here, there = (descriptors.src, descriptors.dst) if owner.sending else (descriptors.dst, descriptors.src)
+        request = owner.agent.createXferReq(
+            api.NIXL_WRITE if owner.sending else api.NIXL_READ,
+            self._list(owner.place, here, descriptors.lengths),
+            self._list(self._place, there, descriptors.lengths),
+            self._name,
+            b"",
+            [],
+        )
+        try:
+            owner.agent.postXferReq(request, b"")
+            poll(lambda: owner.agent.getXferStatus(request) == api.NIXL_SUCCESS, owner.timeout)
+        finally:
+            owner.agent.releaseXferReq(request)  # This does not stop a copy that UCX has begun.
+
+    def close(self) -> None:
+        owner = self._owner
+        if self._name is None:
+            return
+        with owner.lock:
+            owner.peers -= Counter([self._name])
+            if self._name not in owner.peers:
+                owner.agent.invalidateRemoteMD(self._name)

@@ -1,0 +1,66 @@
+"""torch.distributed: gloo, NCCL or HCCL, on a group of two ranks for each link.
+
+A wait that expires breaks a whole group, and NCCL ignores tags, so pairs share nothing. They meet at a store
+that the sender serves.
+"""
+
+import json
+import uuid
+from datetime import timedelta
+from typing import ClassVar
+
+import torch.distributed as dist
+
+from eeexec import devices
+from eeexec.errors import ExecError
+from eeexec.groups import connect_store, serve_store
+from eeexec.transports._protocol import Setup, poll
+from eeplan.kv import Descriptors
+
+
+class Torch:
+    min_piece: ClassVar[int | None] = None
+    push: ClassVar[bool] = True
+
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        self._store = serve_store(setup.host, 0, setup.timeout) if setup.sending else None
+
+    def card(self) -> str:
+        port = self._store.port if self._store is not None else 0
+        return json.dumps([self._setup.staging.device.type, self._setup.host, port, uuid.uuid4().hex])
+
+    def link(self, ours: str, theirs: str) -> "_Pair":
+        setup = self._setup
+        if (device := json.loads(theirs)[0]) != setup.staging.device.type:
+            raise ExecError(f"torch.distributed cannot join a cache on {setup.staging.device} to one on {device}")
+        _, host, port, name = json.loads(ours if setup.sending else theirs)
+        return _Pair(setup, f"eeplan_kv_{name}", connect_store(host, port, setup.timeout))
+
+    def close(self) -> None:
+        del self._store, self._setup
+
+
+class _Pair:
+    def __init__(self, setup: Setup, name: str, store: dist.Store) -> None:
+        self._setup, self._keys = setup, dist.PrefixStore(name, store)
+        self._device = devices.get(str(setup.staging.device))
+        # NCCL's watchdog ends the process at the group's timeout, so `move` must give up well before it.
+        patience = setup.timeout if setup.staging.is_cpu else 2 * setup.timeout + 10
+        self._group = self._device.connect(self._keys, name, int(not setup.sending), 2, patience)
+
+    def move(self, descriptors: Descriptors) -> None:
+        sending, _, staging, _, timeout = self._setup
+        start = int((descriptors.src if sending else descriptors.dst)[0]) - staging.data_ptr()
+        pack = [staging[start : start + descriptors.total_bytes]]
+        work = self._group.send(pack, 1, 0) if sending else self._group.recv(pack, 0, 0)
+        if not staging.is_cpu:  # There `wait` only orders streams; on gloo it alone sees the end.
+            poll(work.is_completed, timeout)
+        work.wait(timedelta(seconds=timeout))
+
+    def close(self) -> None:
+        self._device.disconnect(self._group)
+        if self._setup.sending:
+            for key in self._keys.list_keys():
+                self._keys.delete_key(key)
+        del self._group, self._keys, self._setup

@@ -1,0 +1,83 @@
+"""What both drivers share: a machine, its news, its timer and its trace."""
+
+import math
+import queue
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Generic, Self
+
+from eeexec.elastic._store import StoreLink
+from eeplan import PlanError, elastic
+from eeplan._values import instance, whole
+from eeplan.elastic import protocol as p
+from eeplan.elastic._advance import State
+from eeplan.elastic._trace import Entry
+
+
+class Driver(Generic[State]):
+    def __init__(self, state: State, host: str, port: int, deadlines: elastic.Deadlines | None) -> None:
+        self.state: State = state
+        self.deadlines = instance("deadlines", elastic.Deadlines() if deadlines is None else deadlines, p.Deadlines)
+        self._address = instance("host", host, str), whole("port", port, 1, 65_535)
+        # Each item is an event, and a test of whether it is still current once its turn comes.
+        self._news: queue.SimpleQueue[tuple[p.Event, Callable[[], bool]]] = queue.SimpleQueue()
+        self._due, self._handled = math.inf, 0
+        self._entries: deque[Entry] = deque(maxlen=1000)
+        self._link = StoreLink(*self._address, self.deadlines.store, self._observed)
+        self._handle(p.Started())
+
+    @property
+    def trace(self) -> elastic.Trace:
+        """The last thousand events that changed anything."""
+        return elastic.Trace(type(self).__name__, tuple(self._entries))
+
+    def close(self) -> None:
+        """Stop talking to the store."""
+        self._link.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _observed(self, ticket: int, observed: p.Observed) -> None:
+        self._news.put((observed, lambda: ticket == self._link.ticket))
+
+    def _pump(self, wait: float) -> None:
+        """Handle all the news, waiting up to `wait` seconds for the first. Then look at the timer."""
+        if isinstance(wait, bool) or not isinstance(wait, int | float) or not 0 <= wait <= 1e6:
+            raise PlanError(f"wait={wait!r} is not a time; use seconds, from 0 to 1e6")
+        try:
+            for _ in range(self._news.qsize() or bool(wait)):
+                event, current = self._news.get(timeout=max(0.0, min(wait, self._due - time.monotonic())))
+                if current():
+                    self._handle(event)
+        except queue.Empty:
+            pass
+        if time.monotonic() >= self._due:
+            self._due = math.inf
+            self._handle(p.TimedOut())
+
+    def _handle(self, event: p.Event) -> None:
+        before = self.state
+        self.state, effects = elastic.advance(before, event)
+        if not effects and (self.state is before or self.state == before):
+            return
+        self._handled += 1
+        self._entries.append(Entry.of(self._handled, event, self.state, effects, time.time()))
+        self._link.interval = self._interval()
+        self._link.send([effect for effect in effects if isinstance(effect, p.Swap | p.Post)])
+        for effect in effects:
+            if isinstance(effect, p.Arm):
+                self._due = time.monotonic() + effect.seconds(self.deadlines)
+            else:
+                self._apply(effect)
+
+    def _interval(self) -> float:
+        """The seconds between reads of the store."""
+        raise NotImplementedError
+
+    def _apply(self, effect: p.Effect) -> None:
+        raise NotImplementedError

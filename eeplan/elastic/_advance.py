@@ -1,0 +1,22 @@
+"""The one entry to both machines."""
+
+import reprlib
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from eeplan.elastic._coordinator import Coordinator, advance_coordinator
+from eeplan.elastic._engine import Engine, advance_engine
+from eeplan.elastic.protocol import Effect, Event
+from eeplan.errors import PlanError
+
+State = TypeVar("State", Engine, Coordinator)
+Advance = Callable[[Any, Event], tuple[Any, tuple[Effect, ...]]]
+
+
+def advance(state: State, event: Event) -> tuple[State, tuple[Effect, ...]]:
+    """The next state of an engine or a coordinator, and the effects for its driver to apply, in order."""
+    if isinstance(state, Engine):
+        return advance_engine(state, event)
+    if isinstance(state, Coordinator):
+        return advance_coordinator(state, event)
+    raise PlanError(f"state={reprlib.repr(state)} is not a machine; pass an Engine or a Coordinator")

@@ -1,0 +1,207 @@
+"""A breadth-first search of everything that can happen to a cluster, and what must hold throughout."""
+
+import reprlib
+from collections import deque
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
+
+import attrs
+
+from eeplan._values import instance, items, whole
+from eeplan.elastic import protocol as p
+from eeplan.elastic._advance import Advance
+from eeplan.elastic._advance import advance as real_advance
+from eeplan.elastic._cluster import Cluster, Model, Move, keyed, parties, stepping
+from eeplan.elastic._coordinator import Coordinator
+from eeplan.elastic._engine import Phase
+from eeplan.elastic._trace import Trace
+from eeplan.elastic._world import World
+from eeplan.errors import PlanError
+from eeplan.views import Record, Shown
+
+MAX_SIZE = 4
+
+
+@attrs.frozen
+class Violation:
+    """A broken property, with a shortest run that breaks it."""
+
+    kind: str
+    message: str
+    trace: Trace
+
+
+@attrs.frozen
+class Exploration(Shown):
+    """What a search found. It stops at the first violation. `example` is a shortest run without a fault."""
+
+    sizes: tuple[int, ...]
+    faults: int
+    states: int
+    transitions: int
+    violations: tuple[Violation, ...]
+    example: Trace = attrs.field(repr=False)
+
+    def records(self) -> list[Record]:
+        return [record for violation in self.violations for record in violation.trace.records()]
+
+    def _headline(self) -> str:
+        found = "; ".join(f"{v.kind}: {v.message}" for v in self.violations) or "no violation"
+        return (
+            f"{' -> '.join(map(str, self.sizes))} with up to {self.faults} fault{'s' * (self.faults != 1)}: "
+            f"{self.states:,} states, {self.transitions:,} transitions, {found}"
+        )
+
+    def __str__(self) -> str:
+        return "\n\n".join([self._headline(), *(str(violation.trace) for violation in self.violations)])
+
+
+def _unsafe(cluster: Cluster) -> Iterator[tuple[str, str]]:
+    """What may hold in no state."""
+    worlds = stepping(cluster)
+    for world, ranks in worlds.items():
+        for other in worlds if len(ranks) == world.size else ():
+            if other != world and other.epoch >= world.epoch:
+                yield "split", f"{ranks} serve as {list(world.ids)}, and {worlds[other]} as {list(other.ids)}"
+        for peer in parties(cluster, world.ids):
+            if peer.engine and peer.job and peer.job.paused and peer.job.resize.before == world == peer.group:
+                yield "order", f"member {ranks[0]} enters a step that member {peer.engine.member} will skip"
+    for key, process in keyed(cluster):
+        if (job := process.job) is None:
+            continue
+        if job.task is p.Task.WARM_GROUP and not job.paused and job.resize.after.warm_in_pause:
+            yield "order", f"member {key} warms the standby group while steps may be running"
+        party = job.task.party(job.resize)
+        for member, peer in zip(party, parties(cluster, party), strict=True):
+            theirs = peer.job
+            if not theirs or theirs.task is job.task or p.Task.FINISH_MOVE in (job.task, theirs.task):
+                continue  # One that fails to finish a move has closed the bridge, and goes on.
+            if theirs.resize == job.resize and key in theirs.task.party(job.resize):
+                yield "order", f"member {key} runs {job.task.value} while {member} runs {theirs.task.value}"
+
+
+def _unfinished(cluster: Cluster, world: World, sizes: tuple[int, ...], faults: int) -> Iterator[tuple[str, str]]:
+    """What may not hold once nothing more is certain to happen. `faults` is how many have happened."""
+    for key, process in keyed(cluster):
+        if process.engine and process.engine.phase is not Phase.SERVING:
+            yield "deadlock", f"member {key} waits for ever while {process.engine.phase.name}"
+        if isinstance(it := process.machine, Coordinator) and not it.idle and it.status not in _GIVEN_UP:
+            yield "deadlock", f"the coordinator waits for ever while {it.status.name}"
+    serving = [each.size for each, ranks in stepping(cluster).items() if len(ranks) == each.size]
+    if len(serving) < len(stepping(cluster)):
+        yield "deadlock", "a rank waits for ever in a step"
+    if not faults and (serving != [sizes[-1]] or not cluster.store or cluster.store.ledger.epoch >= len(sizes)):
+        yield "outcome", f"nothing failed, yet the run did not go straight to size {sizes[-1]}"
+    if faults == 1 and cluster.store and min(sizes) > world.minimum and not serving:
+        yield "outcome", "one fault left enough ranks, yet none serves"
+
+
+_GIVEN_UP = (p.Status.FAILED, p.Status.UNKNOWN)
+
+
+class _Search:
+    def __init__(self, model: Model, first: Cluster) -> None:
+        self.model = model
+        self.numbers = {first: 0}
+        self.clusters = [first]
+        self.parents = [0]
+        self.edges: list[list[int]] = []
+
+    def expand(self, number: int, moves: Iterable[Move]) -> None:
+        targets = []
+        for move in moves:
+            cluster = self.model.apply(self.clusters[number], move)
+            targets.append(self.numbers.setdefault(cluster, len(self.clusters)))
+            if targets[-1] == len(self.clusters):
+                self.clusters.append(cluster)
+                self.parents.append(number)
+        self.edges.append(targets)
+
+    def cycle(self) -> list[int]:
+        """A path from the start that ends by revisiting a state, or nothing."""
+        sources: list[list[int]] = [[] for _ in self.edges]
+        for number, targets in enumerate(self.edges):
+            for target in targets:
+                sources[target].append(number)
+        open_ends = [len(targets) for targets in self.edges]
+        ended = deque(number for number, count in enumerate(open_ends) if not count)
+        while ended:
+            for source in sources[ended.popleft()]:
+                open_ends[source] -= 1
+                if not open_ends[source]:
+                    ended.append(source)
+        seen, number = set(), 0
+        while open_ends[number] and number not in seen:
+            seen.add(number)
+            number = self._onward(number, open_ends)
+        if not seen:
+            return []
+        loop = [self._onward(number, open_ends)]
+        while loop[-1] != number:
+            loop.append(self._onward(loop[-1], open_ends))
+        return self.path(number) + loop
+
+    def _onward(self, number: int, open_ends: list[int]) -> int:
+        return min(target for target in self.edges[number] if open_ends[target])
+
+    def path(self, number: int) -> list[int]:
+        path = [number]
+        while path[-1]:
+            path.append(self.parents[path[-1]])
+        return path[::-1]
+
+    def trace(self, title: str, path: list[int]) -> Trace:
+        entries = []
+        for step, (source, target) in enumerate(pairwise(path), 1):
+            cluster = self.clusters[source]
+            move = self.model.moves(cluster)[self.edges[source].index(target)]
+            entries += self.model.entries(cluster, move, step)
+        return Trace(title, tuple(entries))
+
+
+def explore(
+    sizes: Iterable[int],
+    *,
+    faults: int = 1,
+    minimum: int = 1,
+    warm_in_pause: bool = False,
+    move_in_pause: bool = False,
+    max_states: int = 3_000_000,
+    advance: Advance = real_advance,
+) -> Exploration:
+    """Search every run of back-to-back resizes through `sizes`, such as (2, 4, 3), with up to `faults` faults.
+
+    `minimum` is the fewest engines that hold every expert. Pass `advance` to check a changed protocol.
+    A search that outgrows `max_states` proves nothing, and raises `PlanError`.
+    """
+    minimum, faults = whole("minimum", minimum, 1, MAX_SIZE), whole("faults", faults, 0, 4)
+    chain = tuple(whole("size", size, minimum, MAX_SIZE) for size in items("sizes", sizes, 5))
+    if len(chain) < 2:
+        raise PlanError(f"sizes={reprlib.repr(chain)} has {len(chain)}; give a first size and 1 to 4 more")
+    if not callable(advance):
+        raise PlanError(f"advance={reprlib.repr(advance)} is not a function; pass one like elastic.advance")
+    whole("max_states", max_states, 1)
+    spare = 1 if instance("move_in_pause", move_in_pause, bool) else None
+    world = World.of(chain[0], experts=minimum, slots_per_rank=1, warm_in_pause=warm_in_pause, spare=spare)
+    model = Model(advance)
+    search = _Search(model, model.start(world, chain[1:], faults))
+    example, broken, path = 0, None, []
+    for number, cluster in enumerate(search.clusters):  # The list grows as it is read.
+        if number >= max_states:
+            raise PlanError(f"max_states={max_states:,} was passed; raise it, or use fewer faults or resizes")
+        moves = model.moves(cluster)
+        broken = next(_unsafe(cluster), None)
+        if not broken and not any(move.certain for move in moves):
+            broken = next(_unfinished(cluster, world, chain, faults - cluster.faults), None)
+            example = example or number * (cluster.faults == faults)
+        if not broken and cluster.store and cluster.store.ledger.epoch > len(chain) + 3 * faults:
+            broken = "endless", f"epoch {cluster.store.ledger.epoch} is more than the faults can explain"
+        if broken:
+            path = search.path(number)
+            break
+        search.expand(number, moves)
+    if not broken and (path := search.cycle()):
+        broken = "endless", "the run returns to an earlier state, and can do so for ever"
+    violations = (Violation(*broken, search.trace(f"{broken[0]}: {broken[1]}", path)),) if broken else ()
+    shown = search.trace(" -> ".join(map(str, chain)), search.path(example))
+    return Exploration(chain, faults, len(search.clusters), sum(map(len, search.edges)), violations, shown)

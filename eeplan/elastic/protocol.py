@@ -1,0 +1,266 @@
+"""What the machines and their driver say to each other. Only the author of a driver needs these names.
+
+The store holds one `Ledger`, changed only by compare-and-set, and a growing set of `Mark`s for each version.
+A driver owes its machine three things: it applies `Swap` and `Post` in order; it reports `Observed` only
+from a read made after those; and it delivers events between steps.
+"""
+
+import enum
+import math
+from collections.abc import Iterable
+
+import attrs
+
+from eeplan.elastic._world import Resize, World
+from eeplan.errors import PlanError
+
+
+def _seconds(_: object, field: "attrs.Attribute[float]", value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value <= 1e6:
+        raise PlanError(f"{field.name}={value!r} is not a deadline; use seconds, above 0 and up to 1e6")
+
+
+@attrs.frozen(kw_only=True)
+class Deadlines:
+    """How many seconds each kind of wait may last."""
+
+    prepare: float = attrs.field(default=600.0, validator=_seconds)
+    """For joiners to start and weights to move; then again for the commit."""
+    step: float = attrs.field(default=30.0, validator=_seconds)
+    """For one collective of a step, for the gate, and for the pause."""
+    roll_call: float = attrs.field(default=40.0, validator=_seconds)
+    """For survivors to answer after a failure. Above `step`, so that one stuck in a collective is heard."""
+    store: float = attrs.field(default=60.0, validator=_seconds)
+    """For the store to settle a matter once one of the others has passed."""
+
+
+def reason_field() -> str:
+    """Words for people. No decision reads them, so they take no part in equality."""
+    return attrs.field(default="", eq=False)
+
+
+def version(epoch: int, *, decided: bool) -> int:
+    return 2 * epoch + decided
+
+
+@attrs.frozen(cache_hash=True)
+class Ledger:
+    """The last committed world, and the attempt that is still undecided, if any."""
+
+    world: World
+    epoch: int
+    next_id: int
+    pending: Resize | None = None
+    reason: str = reason_field()
+
+    @classmethod
+    def of(cls, world: World) -> "Ledger":
+        return cls(world, world.epoch, max(world.ids + world.lost, default=-1) + 1)
+
+    @property
+    def version(self) -> int:
+        """Grows with every change."""
+        return version(self.epoch, decided=self.pending is None)
+
+    def propose(self, resize: Resize, reason: str = "") -> "Swap":
+        next_id = self.next_id + len(resize.joining)
+        return Swap(self, Ledger(self.world, resize.epoch, next_id, resize, reason))
+
+    def commit(self, world: World, reason: str = "") -> "Swap":
+        return Swap(self, Ledger(world, world.epoch, self.next_id, None, reason or self.reason))
+
+    def abort(self, reason: str) -> "Swap":
+        return Swap(self, Ledger(self.world, self.epoch, self.next_id, None, f"aborted: {reason}"))
+
+
+class Sign(enum.Enum):
+    READY = "ready"  # Prepared, and bound by the outcome.
+    DONE = "done"  # Has switched, or has left.
+    STALLED = "stalled"  # Has dropped its group and answers the roll call.
+    GONE = "gone"  # Has died or stopped.
+
+
+@attrs.frozen(cache_hash=True)
+class Mark:
+    """A member's note on one version of the ledger. It lapses when the ledger changes."""
+
+    version: int
+    member: int
+    sign: Sign
+    reason: str = reason_field()
+
+
+class Task(enum.Enum):
+    """Work for the driver. See `party` for who does it together."""
+
+    CONNECT = "connect"  # Build the bridge and the standby group.
+    WARM_GROUP = "warm_group"  # Run a first collective on the new group.
+    MOVE = "move"  # Place the experts, and copy weights into spare memory.
+    MIN_KV_MEMORY = "min_kv_memory"  # Agree on the least KV cache memory.
+    WARM_UP = "warm_up"  # A joiner allocates its KV cache and warms its kernels.
+    FINISH_MOVE = "finish_move"  # Copy what found no spare memory.
+    SWITCH = "switch"  # Adopt the new group, experts and configuration.
+    MAX_COUNTERS = "max_counters"  # Agree on the greatest (running, wave, step).
+    CAPTURE = "capture"  # Capture graphs again.
+
+    def party(self, resize: Resize) -> tuple[int, ...]:
+        """The members that run this task as one collective; none if each runs it alone."""
+        if self in (Task.WARM_UP, Task.SWITCH):
+            return ()
+        return resize.after.ids if self in (Task.WARM_GROUP, Task.MAX_COUNTERS, Task.CAPTURE) else resize.bridge
+
+
+# Events
+
+
+@attrs.frozen
+class Started:
+    """The first event of every machine."""
+
+
+@attrs.frozen(cache_hash=True)
+class Observed:
+    """A read of the store: the ledger, and the marks of its version."""
+
+    ledger: Ledger
+    marks: frozenset[Mark] = frozenset()
+
+    def signed(self, *signs: Sign) -> set[int]:
+        return {mark.member for mark in self.marks if mark.sign in signs}
+
+    def trouble(self, members: Iterable[int]) -> str:
+        """What is wrong with any of `members`, the gravest first; empty if nothing is."""
+        among = set(members)
+        marks = [m for m in self.marks if m.member in among and m.sign in (Sign.GONE, Sign.STALLED)]
+        if not marks:
+            return ""
+        mark = min(marks, key=lambda m: (m.sign is not Sign.GONE, m.member))
+        return f"member {mark.member} is {mark.sign.value}" + (f" ({mark.reason})" if mark.reason else "")
+
+
+@attrs.frozen
+class TimedOut:
+    """The deadline of the last `Arm` has passed."""
+
+
+@attrs.frozen
+class Finished:
+    """The task of the last `Run` succeeded."""
+
+
+@attrs.frozen
+class Failed:
+    """The task of the last `Run` raised."""
+
+    reason: str = reason_field()
+
+
+@attrs.frozen
+class Stepped:
+    """A step completed. `vote` is the greatest `Engine.vote` among the ranks that ran it."""
+
+    vote: int
+
+
+@attrs.frozen
+class StepFailed:
+    """A collective of a step raised."""
+
+    reason: str = reason_field()
+
+
+@attrs.frozen
+class Requested:
+    """To the coordinator: begin `resize`. With `hold`, wait for `Decided` before the commit."""
+
+    resize: Resize
+    hold: bool = False
+
+
+@attrs.frozen
+class Decided:
+    """To the coordinator: let the resize commit, or cancel it."""
+
+    commit: bool
+
+
+@attrs.frozen
+class Lost:
+    """To the coordinator: this member's process has ended."""
+
+    member: int
+
+
+Event = Started | Observed | TimedOut | Finished | Failed | Stepped | StepFailed | Requested | Decided | Lost
+
+
+# Effects
+
+
+@attrs.frozen
+class Swap:
+    """Replace the ledger with `new` if it still is `expected`. The next `Observed` tells who won."""
+
+    expected: Ledger
+    new: Ledger
+
+
+@attrs.frozen
+class Post:
+    mark: Mark
+
+
+@attrs.frozen
+class Run:
+    """Start `task`: in the background, or at once if the engine is `paused`."""
+
+    task: Task
+    resize: Resize
+    paused: bool
+
+
+@attrs.frozen
+class Arm:
+    """Replace the timer with the named field of `Deadlines`, or with none."""
+
+    deadline: str | None
+
+    def seconds(self, deadlines: Deadlines) -> float:
+        return math.inf if self.deadline is None else float(getattr(deadlines, self.deadline))
+
+
+@attrs.frozen
+class Drop:
+    """Close the serving group. That is what frees peers who wait on this rank."""
+
+
+@attrs.frozen
+class Release:
+    """Abandon the running task, and free all that does not serve: standby or retired groups and weights."""
+
+
+class Status(enum.Enum):
+    SERVING = "serving"
+    SCALING = "scaling"
+    PREPARED = "prepared"  # A held resize awaits its commit.
+    RECOVERING = "recovering"  # A rank failed, and the survivors are regrouping.
+    DEGRADED = "degraded"  # Serving, without the members in `world.lost`.
+    FAILED = "failed"
+    UNKNOWN = "unknown"  # The store or every engine fell silent. Engines may still be serving.
+
+
+@attrs.frozen
+class Notice:
+    """The coordinator's report of a change. Start a process for each member id in `start`; end each in `end`."""
+
+    status: Status
+    world: World
+    start: tuple[int, ...] = ()
+    end: tuple[int, ...] = ()
+    reason: str = reason_field()
+
+    def __str__(self) -> str:
+        return f"{self.status.value} at size {self.world.size}" + (f": {self.reason}" if self.reason else "")
+
+
+Effect = Swap | Post | Run | Arm | Drop | Release | Notice

@@ -1,0 +1,1 @@
+"""A small expert-parallel engine that resizes while it serves. See docs/engine.md."""

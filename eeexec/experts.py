@@ -14,9 +14,9 @@ import torch
 import torch.distributed as dist
 
 from eeexec.errors import ExecError, PeerError
-from eeexec.groups import Group, _seconds
+from eeexec.groups import Group
 from eeplan import PlanError
-from eeplan._values import instance
+from eeplan._values import instance, seconds
 from eeplan.experts import Move, MovePlan
 
 __all__ = ["Staged", "stage"]
@@ -64,7 +64,7 @@ class Staged:
         instance("plan", plan, MovePlan)
         if instance("group", group, Group).size != len(plan.members):
             raise PlanError(f"group has {group.size} ranks; pass a group of the members {plan.members}")
-        self._plan, self._weights, self._group, self._timeout = plan, weights, group, _seconds(timeout)
+        self._plan, self._weights, self._group, self._timeout = plan, weights, group, seconds("timeout", timeout)
         self._me, self._in_place = plan.members[group.rank], instance("in_place", in_place, bool)
         self._rounds = plan.rounds
         self._moves = [move for move in plan.moves if self._me in (move.src, move.dst)]

@@ -7,7 +7,6 @@ rank to destroy a group deletes its keys and those of earlier attempts; only the
 """
 
 import hashlib
-import numbers
 import reprlib
 import socket
 import threading
@@ -24,26 +23,18 @@ import torch.distributed as dist
 
 from eeexec import devices
 from eeexec.errors import ExecError, PeerError
-from eeplan import PlanError
-from eeplan._values import MAX_RANKS, instance, whole
+from eeplan._values import MAX_RANKS, instance, seconds, whole
 
 __all__ = ["Group", "connect_store", "serve_store"]
 
 T = TypeVar("T")
 
 _GRACE = 5.0  # seconds for a store or a library to return from a call that should not wait
-_YEAR = 365 * 86_400
-
-
-def _seconds(timeout: float) -> float:
-    if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real) or not 0.001 <= timeout <= _YEAR:
-        raise PlanError(f"timeout={timeout!r} is not a usable time; give seconds, from 0.001 to {_YEAR:,}")
-    return float(timeout)
 
 
 def serve_store(host: str = "127.0.0.1", port: int = 0, timeout: float = 60.0) -> dist.TCPStore:
     """Start a store that listens on `host` alone. Port 0 picks a free one: read `.port`."""
-    timeout, port = _seconds(timeout), whole("port", port, 0, 65_535)
+    timeout, port = seconds("timeout", timeout), whole("port", port, 0, 65_535)
     listener = socket.create_server((host, port), backlog=4096)  # TCPStore itself binds every interface
     port = listener.getsockname()[1]
     return dist.TCPStore(
@@ -59,7 +50,9 @@ def serve_store(host: str = "127.0.0.1", port: int = 0, timeout: float = 60.0) -
 def connect_store(host: str, port: int, timeout: float = 60.0) -> dist.TCPStore:
     """A client of the store at `host:port`. A waiting client blocks, so give each thread its own."""
     try:
-        return dist.TCPStore(host, whole("port", port, 1, 65_535), timeout=timedelta(seconds=_seconds(timeout)))
+        return dist.TCPStore(
+            host, whole("port", port, 1, 65_535), timeout=timedelta(seconds=seconds("timeout", timeout))
+        )
     except RuntimeError as error:
         raise PeerError(f"no store answered at {host}:{port} within {timeout:g} s; start it first") from error
 
@@ -104,7 +97,7 @@ class Group:
         self.rank = whole("rank", rank, 0, self.size - 1)
         self.store, self.name = instance("store", store, dist.Store), instance("name", name, str)
         self._device = devices.get(device)
-        self.device, self.timeout = device.partition(":")[0], _seconds(timeout)
+        self.device, self.timeout = device.partition(":")[0], seconds("timeout", timeout)
         self._prefix = f"eeplan/group/{quote(name, safe='')}/{self.size}"
         self._keys = dist.PrefixStore(self._prefix, store)
         self._attempt = -1

@@ -2,6 +2,7 @@
 
 import difflib
 import itertools
+import numbers
 import operator
 import reprlib
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -18,14 +19,16 @@ T = TypeVar("T")
 
 MAX_INT = 2**62
 MAX_RANKS = 16_384
+MAX_SECONDS = 365 * 86_400
 
 
 def whole(name: str, value: Any, low: int = 0, high: int = MAX_INT) -> int:
     """`value` as a plain int from `low` to `high`. Takes numpy integers; refuses floats and bools."""
     if type(value) is not int:
-        if isinstance(value, bool | np.bool_) or not hasattr(value, "__index__"):
-            raise PlanError(f"{name}={reprlib.repr(value)} is not a whole number; use an int, {low} or more")
-        value = operator.index(value)
+        try:
+            value = operator.index(cast(Any, None) if isinstance(value, bool | np.bool_) else value)
+        except TypeError:
+            raise PlanError(f"{name}={reprlib.repr(value)} is not a whole number; use an int, {low} or more") from None
     if value < low:
         raise PlanError(f"{name}={reprlib.repr(value)} is too small; use {low} or more")
     if value > high:
@@ -41,6 +44,18 @@ def count(low: int = 0, high: int = MAX_INT) -> Any:
 def within(low: int = 0, high: int = MAX_INT) -> Callable[[Any, Any, Any], None]:
     """An attrs validator that applies `whole` under the field's own name, and stores the plain int."""
     return lambda self, field, value: object.__setattr__(self, field.name, whole(field.name, value, low, high))
+
+
+def seconds(name: str, value: Any) -> float:
+    """`value` as the length of a wait: at least a millisecond, and never for ever."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0.001 <= float(value) <= MAX_SECONDS:
+        raise PlanError(f"{name}={reprlib.repr(value)} is not a deadline; give seconds, from 0.001 to {MAX_SECONDS:,}")
+    return float(value)
+
+
+def deadline(_: object, field: "attrs.Attribute[float]", value: object) -> None:
+    """An attrs validator that applies `seconds` under the field's own name."""
+    seconds(field.name, value)
 
 
 def one_of(name: str, value: Any, choices: Collection[T]) -> T:
@@ -62,7 +77,7 @@ def instance(name: str, value: object, kind: type[T]) -> T:
 
 def items(name: str, values: Any, most: int) -> tuple[Any, ...]:
     """`values` as a tuple of at most `most` items. Refuses text, mappings and what cannot be iterated."""
-    if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
+    if isinstance(values, str | bytes | Mapping) or not np.iterable(values):
         raise PlanError(f"{name}={reprlib.repr(values)} is not a list; pass a list or a tuple")
     taken = tuple(itertools.islice(values, most + 1))
     if len(taken) > most:
@@ -81,7 +96,7 @@ def frozen(values: ArrayLike, dtype: DTypeLike = np.int64) -> NDArray[Any]:
     """A read-only array over `bytes`, which numpy refuses to make writable again."""
     array = np.asarray(values, dtype)
     base = cast(object, array.base)
-    if type(base) is bytes or (type(base) is memoryview and base.readonly and type(base.obj) is _Sealed):
+    if type(base) is bytes or (type(base) is memoryview and base.readonly and isinstance(base.obj, _Sealed)):
         return array
     return np.ndarray(array.shape, array.dtype, array.tobytes())
 

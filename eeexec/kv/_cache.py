@@ -71,12 +71,22 @@ class Cache:
 
     @classmethod
     def zeros(
-        cls, model: Model, layout: Layout, rank: int, blocks: int, *, device: str | torch.device = "cpu"
+        cls,
+        model: Model,
+        layout: Layout,
+        rank: int,
+        blocks: int | Mapping[str, int],
+        *,
+        device: str | torch.device = "cpu",
     ) -> "Cache":
         """A new cache with a `[block, token, head, size]` tensor for each part of each layer."""
         tensors = {}
         for name, (layers, heads, share) in _shards(model, layout, rank).items():
-            shape = whole("blocks", blocks, 1), share.block_size, len(heads)
+            shape = (
+                whole("blocks", blocks.get(name) if isinstance(blocks, Mapping) else blocks, 1),
+                share.block_size,
+                len(heads),
+            )
             for layer in layers:
                 tensors[name, layer] = [
                     torch.zeros(*shape, part.size, dtype=getattr(torch, part.dtype), device=device)
@@ -221,7 +231,8 @@ def _pieces(
     where: str, group: CacheGroup, shard: Shard, tensors: Sequence[torch.Tensor]
 ) -> list[tuple[range, int, torch.Tensor]]:
     """The tensors cut at the borders of the model's parts: (the part's bytes in the cell, offset in the part, view)."""
-    heads, block_size, views = len(shard.heads), shard.share.block_size, []
+    heads, block_size = len(shard.heads), shard.share.block_size
+    views: list[torch.Tensor] = []
     for given in tensors:
         tensor = given.unsqueeze(2) if given.dim() == 3 and heads == 1 else given
         if tensor.dim() < 3 or not tensor.numel() or tensor.shape[2] != heads or block_size % tensor.shape[1]:
@@ -232,7 +243,8 @@ def _pieces(
         dtypes = {part.dtype for part in group.parts}
         if tensor.dtype != torch.uint8 and str(tensor.dtype).removeprefix("torch.") not in dtypes:
             raise PlanError(
-                f"{where} is {tensor.dtype}, but the model caches {' and '.join(sorted(dtypes))}; pass dtype= to the Model"
+                f"{where} is {tensor.dtype}, but the model caches {' and '.join(sorted(dtypes))}; "
+                "pass dtype= to the Model"
             )
         views += _as_bytes(tensor)
     if (found := sum(view.shape[3] for view in views)) != group.cell_bytes:
@@ -267,6 +279,7 @@ def split_conv(conv: torch.Tensor, channels: Sequence[int], heads: Sequence[int]
             "give counts that add up to its axis 1, each a multiple of its heads"
         )
     views = [
-        part.unflatten(1, (h, -1)).unsqueeze(1) for part, h in zip(conv.split(list(channels), 1), heads, strict=True)
+        part.unflatten(1, (h, -1)).unsqueeze(1)
+        for part, h in zip(torch.split(conv, list(channels), 1), heads, strict=True)
     ]
     return tuple(view.transpose(3, 4) if conv.stride(1) < conv.stride(2) else view for view in views)

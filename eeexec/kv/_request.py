@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from eeexec.errors import ExecError
-from eeexec.groups import _seconds
+from eeplan._values import seconds
 from eeplan.kv import Leg, Transfer
 from eeplan.kv._steps import written_blocks
 
@@ -127,9 +127,10 @@ class Handle:
         request = self._request
         # The second term only matters if the device hangs in the middle of a pack.
         limit = max(request.deadline - time.monotonic(), 0) + request.timeout + 10
-        seconds = limit if timeout is None else 0 if timeout == 0 else _seconds(timeout)
-        if not request.over.wait(seconds):
-            raise TimeoutError(f"{self.name!r} is still in progress after {seconds:g} s")
+        if timeout is not None:
+            limit = 0 if timeout == 0 else seconds("timeout", timeout)
+        if not request.over.wait(limit):
+            raise TimeoutError(f"{self.name!r} is still in progress after {limit:g} s")
         if request.error is not None:
             raise request.error.with_traceback(None)
 

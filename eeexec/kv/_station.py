@@ -9,13 +9,12 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 import torch
 
 from eeexec.errors import ExecError, PeerError
-from eeexec.groups import _seconds
 from eeexec.kv._cache import Cache
 from eeexec.kv._engine import SLOTS, Engine
 from eeexec.kv._request import Request
 from eeexec.transports import TRANSPORTS
 from eeplan import PlanError, kv
-from eeplan._values import instance, one_of, whole
+from eeplan._values import instance, one_of, seconds, whole
 from eeplan.kv._steps import difference
 
 if TYPE_CHECKING:
@@ -51,7 +50,7 @@ class Station:
         self.sending, self.peers = sending, "decode" if sending else "prefill"
         self.cache = instance("cache", cache, Cache)
         self.transport = one_of("transport", transport, TRANSPORTS)
-        self.host, self.timeout = host_name("host", host), _seconds(timeout)
+        self.host, self.timeout = host_name("host", host), seconds("timeout", timeout)
         self.model_id = instance("model_id", model_id, str)
         cell = kv.align_up(max(group.cell_bytes for group in cache.model.groups), 64)
         self.pack_bytes = whole("staging_bytes", staging_bytes, SLOTS * cell, 2**34) // SLOTS // 64 * 64
@@ -119,7 +118,7 @@ class Station:
         """A checked request that is not yet posted."""
         if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME:
             raise PlanError(f"name={reprlib.repr(name)} cannot name a request; use a str of 1 to {MAX_NAME} characters")
-        request = Request(name, self.timeout if timeout is None else _seconds(timeout), self.ended)
+        request = Request(name, self.timeout if timeout is None else seconds("timeout", timeout), self.ended)
         if transfer is not None:
             request.transfer, request.legs = transfer, self.legs(transfer)
             request.owed = {peer: sum(leg.total_bytes for leg in legs) for peer, legs in request.legs.items()}

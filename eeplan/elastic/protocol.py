@@ -11,26 +11,21 @@ from collections.abc import Iterable
 
 import attrs
 
+from eeplan._values import deadline
 from eeplan.elastic._world import Resize, World
-from eeplan.errors import PlanError
-
-
-def _seconds(_: object, field: "attrs.Attribute[float]", value: object) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value <= 1e6:
-        raise PlanError(f"{field.name}={value!r} is not a deadline; use seconds, above 0 and up to 1e6")
 
 
 @attrs.frozen(kw_only=True)
 class Deadlines:
     """How many seconds each kind of wait may last."""
 
-    prepare: float = attrs.field(default=600.0, validator=_seconds)
+    prepare: float = attrs.field(default=600.0, validator=deadline)
     """For joiners to start and weights to move; then again for the commit."""
-    step: float = attrs.field(default=30.0, validator=_seconds)
+    step: float = attrs.field(default=30.0, validator=deadline)
     """For one collective of a step, for the gate, and for the pause."""
-    roll_call: float = attrs.field(default=40.0, validator=_seconds)
+    roll_call: float = attrs.field(default=40.0, validator=deadline)
     """For survivors to answer after a failure. Above `step`, so that one stuck in a collective is heard."""
-    store: float = attrs.field(default=60.0, validator=_seconds)
+    store: float = attrs.field(default=60.0, validator=deadline)
     """For the store to settle a matter once one of the others has passed."""
 
 

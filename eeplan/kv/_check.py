@@ -10,7 +10,7 @@ from eeplan.errors import PlanError
 from eeplan.kv._leg import Leg
 from eeplan.kv._tables import Blocks
 from eeplan.kv._transfer import Transfer
-from eeplan.layout import Shard
+from eeplan.layout import Shard, Share
 
 
 def check(transfer: Transfer, legs: Iterable[Leg] | None = None) -> None:
@@ -38,8 +38,8 @@ def check(transfer: Transfer, legs: Iterable[Leg] | None = None) -> None:
     for group, tables in zip(groups, transfer._tables, strict=True):
         span = group.positions(transfer.tokens, transfer.request)
         tokens = np.arange(span.start, span.stop)
-        owner, src_slots = _deal(tokens, sources[group.name][0], tables[0])
-        holder, dst_slots = _deal(tokens, targets[group.name][0], tables[1])
+        owner, src_slots = deal(tokens, sources[group.name][0].share, tables[0])
+        holder, dst_slots = deal(tokens, targets[group.name][0].share, tables[1])
         by_slot = np.lexsort((dst_slots, holder))
         bounds = np.searchsorted(holder[by_slot], np.arange(targets[group.name][0].share.ways + 1))
         for rank, target in enumerate(targets[group.name]):
@@ -59,9 +59,9 @@ def check(transfer: Transfer, legs: Iterable[Leg] | None = None) -> None:
             _once(f"decode rank {rank}, {group.name}", wanted, tokens[mine], counts)
 
 
-def _deal(tokens: Ints, shard: Shard, table: Blocks) -> tuple[Ints, Ints]:
+def deal(tokens: Ints, share: Share, table: Blocks) -> tuple[Ints, Ints]:
     """Each token's context-parallel rank, and its slot there."""
-    _, ways, stripe, block_size = shard.share
+    _, ways, stripe, block_size = share
     position = tokens // (stripe * ways) * stripe + tokens % stripe
     block = table.ids[position // block_size - table.first].astype(np.int64)
     return tokens // stripe % ways, block * block_size + position % block_size

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from eeplan._values import Ints
+from eeplan.kv._tables import Blocks
 from eeplan.layout import Share
 
 SRC, DST, LENGTH = range(3)
@@ -76,9 +77,8 @@ def _compute(src: Share, dst: Share, start: int, stop: int) -> Ints:
 
 
 class _Pattern(NamedTuple):
-    runs: Ints  # 3 x 1 x n
-    step: Ints  # 3 x 1 x 1: what one period adds
-    span: int  # source positions in a period
+    runs: Ints
+    step: tuple[int, int, int]  # what one period adds to a run
     starts: list[int]
     stops: list[int]
 
@@ -89,28 +89,47 @@ def _pattern(src: Share, dst: Share) -> _Pattern | None:
     if period > _MAX_PERIOD * max(src.ways, dst.ways):
         return None
     runs = _compute(src, dst, 0, period)
-    step = np.array([period // src.ways, period // dst.ways, 0]).reshape(3, 1, 1)
-    stops = runs[SRC] + runs[LENGTH]
-    return _Pattern(runs[:, None, :], step, period // src.ways, runs[SRC].tolist(), stops.tolist())
+    step = period // src.ways, period // dst.ways, 0
+    return _Pattern(runs, step, runs[SRC].tolist(), (runs[SRC] + runs[LENGTH]).tolist())
 
 
-def common(src: Share, dst: Share, tokens: range) -> Ints:
-    """The runs of `tokens` that both shares hold, in a new array."""
+def common(src: Share, dst: Share, tokens: range, src_table: Blocks, dst_table: Blocks) -> Ints | None:
+    """The runs of `tokens` that both shares hold, with slots in place of positions. None if there are none."""
     pattern = _pattern(src, dst)
     if pattern is None:
-        return _compute(src, dst, tokens.start, tokens.stop)
-    one, step, span, starts, stops = pattern
-    first, low = divmod(src.before(tokens.start), span)
-    last, high = divmod(src.before(tokens.stop), span)
+        runs = _compute(src, dst, tokens.start, tokens.stop)
+        return _to_slots(runs, src, dst, src_table, dst_table) if runs.size else None
+    one, step, starts, stops = pattern
+    first, low = divmod(src.before(tokens.start), step[SRC])
+    last, high = divmod(src.before(tokens.stop), step[SRC])
     head, tail = bisect_right(stops, low), bisect_left(starts, high)
-    end = (last - first) * len(starts) + tail
-    if end <= head or (first, low) == (last, high):
-        return np.empty((3, 0), np.int64)
-    runs: Ints = (one + step * np.arange(first, last + 1)[:, None]).reshape(3, -1)[:, head:end]
+    count = (last - first) * len(starts) + tail - head
+    if count <= 0 or (first, low) == (last, high):
+        return None
+    if len(starts) == 1:  # As with equal block sizes: the blocks are a strided slice of each table.
+        runs = np.empty((3, count), np.int64)
+        for row, table, size in ((SRC, src_table, src.block_size), (DST, dst_table, dst.block_size)):
+            index, offset = divmod(one.item(row) + (first + head) * step[row], size)
+            ids = np.ndarray(count, np.uint32, table.packed, 4 * (index - table.first), 4 * step[row] // size)
+            runs[row] = ids
+            runs[row] *= size
+            if offset:
+                runs[row] += offset
+        runs[LENGTH] = one.item(LENGTH)
+    else:
+        tiled = one[:, None] + np.multiply.outer(step, np.arange(first, last + 1))[:, :, None]
+        runs = _to_slots(tiled.reshape(3, -1)[:, head : head + count], src, dst, src_table, dst_table)
     if head < len(starts) and (extra := low - starts[head]) > 0:
         runs[:, 0] += (extra, extra, -extra)
     if tail and (extra := stops[tail - 1] - high) > 0:
         runs[LENGTH, -1] -= extra
+    return runs
+
+
+def _to_slots(runs: Ints, src: Share, dst: Share, src_table: Blocks, dst_table: Blocks) -> Ints:
+    for row, table, size in ((SRC, src_table, src.block_size), (DST, dst_table, dst.block_size)):
+        index = runs[row] // size
+        runs[row] += (table.ids.take(index - table.first) - index) * size
     return runs
 
 

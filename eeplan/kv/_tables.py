@@ -1,14 +1,15 @@
 """Block tables: only the entries that a chunk needs are read, checked and kept."""
 
+import functools
 import reprlib
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from eeplan._values import Ints, whole
+from eeplan._values import whole
 from eeplan.errors import PlanError
 from eeplan.layout import Share
 from eeplan.model import CacheGroup
@@ -29,11 +30,6 @@ class Blocks(NamedTuple):
     def ids(self) -> NDArray[np.uint32]:
         return np.frombuffer(self.packed, np.uint32)
 
-    def slots(self, positions: Ints, block_size: int) -> Ints:
-        index = positions // block_size
-        ids = self.ids.take(index - self.first if self.first else index)
-        return positions + (ids - index) * block_size
-
 
 def _needed(share: Share, tokens: range) -> tuple[int, int]:
     """The table entries that any rank needs for `tokens`."""
@@ -49,6 +45,12 @@ def _needed(share: Share, tokens: range) -> tuple[int, int]:
     return low // block_size, high // block_size + 1
 
 
+@functools.lru_cache(maxsize=1024)
+def _packer(count: int) -> Callable[..., bytes]:
+    """Packing converts a list, and checks that it holds ints in range, faster than numpy converts it."""
+    return struct.Struct(f"{count}I").pack
+
+
 def read(name: str, tables: Any, group: CacheGroup, share: Share, tokens: range) -> Blocks:
     """The part of `group`'s table that `tokens` use."""
     if not tokens:
@@ -62,10 +64,10 @@ def read(name: str, tables: Any, group: CacheGroup, share: Share, tokens: range)
     first, stop = _needed(share, tokens)
     ids: Any
     try:
-        if type(table) is Blocks:  # from a stored transfer
-            ids = table.ids[: stop - first] if table.first == first else []
-        else:
+        if type(table) is not Blocks:
             ids = table[first:stop]
+        elif table.first != first or len(ids := table.ids) != stop - first:
+            raise PlanError(f"the stored {name} does not hold entries {first} to {stop - 1}; pass what dumps returned")
         if type(ids) is not list and isinstance(ids, str | bytes):
             raise TypeError
     except (TypeError, IndexError, KeyError):
@@ -78,7 +80,7 @@ def read(name: str, tables: Any, group: CacheGroup, share: Share, tokens: range)
     if type(ids) is not list and hasattr(ids, "tolist"):
         ids = ids.tolist()
     try:
-        return Blocks(first, struct.Struct(f"{stop - first}I").pack(*ids))
+        return Blocks(first, _packer(stop - first)(*ids))
     except (struct.error, TypeError):
         for index, block in enumerate(ids, first):
             whole(f"{name}[{index}]", block, 0, MAX_BLOCK_ID)
@@ -87,11 +89,14 @@ def read(name: str, tables: Any, group: CacheGroup, share: Share, tokens: range)
 
 def refuse_repeats(name: str, blocks: Blocks) -> None:
     """Two tokens must never land in one slot."""
-    ids = blocks.ids.copy()
-    ids.sort()
-    repeats = ids[1:] == ids[:-1]
+    ids = memoryview(blocks.packed).cast("I")
+    if len(ids) <= 128 and len(set(ids)) == len(ids):  # Sorting is the quicker way only for long tables.
+        return
+    ordered = blocks.ids.copy()
+    ordered.sort()
+    repeats = ordered[1:] == ordered[:-1]
     if np.count_nonzero(repeats):
         raise PlanError(
-            f"{name} lists block {ids[1:][repeats][0]} twice, so tokens would overwrite each other; "
+            f"{name} lists block {ordered[1:][repeats][0]} twice, so tokens would overwrite each other; "
             "give each position its own block, or start the token range after placeholder blocks"
         )

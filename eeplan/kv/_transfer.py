@@ -71,12 +71,9 @@ class Transfer(Shown):
             _, _, dst, layers, heads, src_share, dst_share = edge
             key = number, src_share, dst_share
             if (arrays := known.get(key)) is None:
-                runs = common(src_share, dst_share, positions)
-                if not runs.size:
+                if (runs := common(src_share, dst_share, positions, *self._tables[number])) is None:
                     continue
-                src_table, dst_table = self._tables[number]
-                src_slots = src_table.slots(runs[SRC], src_share.block_size)
-                arrays = src_slots, dst_table.slots(runs[DST], dst_share.block_size), runs[LENGTH]
+                arrays = runs[SRC], runs[DST], runs[LENGTH]
             group = wiring.group
             leg = Leg(edge.source(self._flow.key), dst, group.name, layers, heads, group.cell_bytes, *arrays)
             known[key] = leg.src_slots, leg.dst_slots, leg.lengths

@@ -60,7 +60,8 @@ def models(draw: st.DrawFn, *, kinds: Sequence[Kind] = KINDS, max_layers: int = 
     layers, drafts = draw(st.integers(1, whole("max_layers", max_layers, 1))), draw(st.integers(0, 1))
     choices = st.sampled_from([one_of("kinds", kind, KINDS) for kind in kinds])
     of_layer = [draw(choices) for _ in range(layers + drafts)]
-    heads, groups = draw(st.sampled_from(_HEADS)), []
+    heads = draw(st.sampled_from(_HEADS))
+    groups: list[CacheGroup] = []
     for kind in dict.fromkeys(of_layer):
         members = [layer for layer, found in enumerate(of_layer) if found == kind]
         window = draw(st.integers(1, 40)) if kind in ("sliding", "chunked") else 0
@@ -115,7 +116,7 @@ def layouts(
 
 
 @st.composite
-def routes(draw: st.DrawFn, model: Model | st.SearchStrategy[Model] | None = None, **options: Any) -> kv.Routes:
+def routes(draw: st.DrawFn, /, model: Model | st.SearchStrategy[Model] | None = None, **options: Any) -> kv.Routes:
     """Routes between two `layouts(model, **options)`."""
     if not isinstance(model, Model):
         model = draw(models() if model is None else model)

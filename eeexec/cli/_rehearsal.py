@@ -1,0 +1,201 @@
+"""What each rank does in `eeplan rehearse`.
+
+Every cell is filled with a hash of its layer, head and token, so a receiver works out alone what each byte of
+its cache must be, including the bytes that the transfer must leave alone.
+"""
+
+import json
+import os
+import socket
+import sys
+import time
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import attrs
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from eeexec import PeerError, local
+from eeexec.kv import Cache, Handle, Receiver, Sender
+from eeplan import Layout, PlanError, kv
+from eeplan._values import Ints
+from eeplan.kv._check import deal
+from eeplan.kv._tables import Blocks
+from eeplan.views import format_bytes
+
+_MAX_LOCAL_RANKS = 64
+
+
+class Result(NamedTuple):
+    total_bytes: int
+    seconds: float
+    faults: list[str]
+    speaks: bool  # Under torchrun, one rank prints for all.
+
+
+@attrs.frozen
+class Rehearsal:
+    routes: kv.Routes
+    tokens: range
+    request_key: int
+    transport: str
+    device: str
+    timeout: float
+
+    @property
+    def size(self) -> int:
+        return self.routes.prefill.ranks + self.routes.decode.ranks
+
+    def run(self) -> Result:
+        if self.device != "cpu" and not (hasattr(torch, self.device) and getattr(torch, self.device).is_available()):
+            raise PlanError(f"--device={self.device}, but torch finds no such device; use --device cpu")
+        if "RANK" in os.environ and "MASTER_ADDR" in os.environ:
+            return self._under_torchrun()
+        need = sum(self._cache_bytes(side) for side in (self.routes.prefill, self.routes.decode))
+        room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+        if self.size > _MAX_LOCAL_RANKS or (need > room and self.device == "cpu"):
+            raise PlanError(
+                f"{self.size} ranks with {format_bytes(need)} of cache are too much for one machine (at most "
+                f"{_MAX_LOCAL_RANKS} ranks and {format_bytes(room)}); use fewer ranks or --tokens, or use torchrun"
+            )
+        (result, *_) = local.run(self._locally, self.size, timeout=5 * self.timeout)
+        return Result(*result or ())
+
+    def _locally(self, me: local.Rank) -> Result:
+        os.environ.setdefault("UCX_NET_DEVICES", local.LOOPBACK)
+        os.environ.setdefault("UCX_TLS", "tcp" if self.device == "cpu" else "all")
+        return self._play(me.store(self.timeout), me.rank, me.rank, me.host)
+
+    def _under_torchrun(self) -> Result:
+        if (given := os.environ.get("WORLD_SIZE")) != str(self.size):
+            raise PlanError(f"torchrun started {given} ranks, but the two layouts have {self.size}; start {self.size}")
+        store, rank, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=self.timeout)))
+        with socket.socket(type=socket.SOCK_DGRAM) as probe:  # sends nothing; finds the address that faces the master
+            probe.connect((os.environ["MASTER_ADDR"], 1))
+            host = probe.getsockname()[0]
+        return self._play(dist.PrefixStore("eeplan/rehearse", store), rank, int(os.environ.get("LOCAL_RANK", 0)), host)
+
+    def _blocks(self, layout: Layout) -> dict[str, int]:
+        """How many blocks each group gets: what the prompt needs, and a few that must stay untouched."""
+        counts = {}
+        for name, (shard, *_) in layout.shards(self.routes.model).items():
+            positions = 1 if self.routes.model.group(name).kind == "state" else shard.share.before(self.tokens.stop)
+            counts[name] = -(-positions // shard.share.block_size) + 2
+        return counts
+
+    def _cache_bytes(self, layout: Layout) -> int:
+        blocks, model = self._blocks(layout), self.routes.model
+        return sum(
+            blocks[name] * share.block_size * len(layers) * len(heads) * model.group(name).cell_bytes
+            for name, shards in layout.shards(model).items()
+            for layers, heads, share in shards
+        )
+
+    def _contents(self, cache: Cache, tables: dict[str, Ints]) -> Iterator[tuple[str, torch.Tensor, torch.Tensor]]:
+        """(name, bytes as they are, bytes as they should be) for each tensor of the cache."""
+        model = self.routes.model
+        for name, shards in cache.layout.shards(model).items():
+            (layers, heads, share), span = shards[cache.rank], model.group(name).positions(self.tokens, self.tokens)
+            tokens = np.arange(span.start, span.stop)
+            holder, slots = deal(tokens, share, Blocks(0, tables[name].astype(np.uint32).tobytes()))
+            tokens, slots = tokens[holder == share.turn], slots[holder == share.turn]
+            for layer in layers:
+                for part, tensor in zip(model.group(name).parts, cache.tensors[name, layer], strict=True):
+                    actual = tensor.view(torch.uint8).flatten(0, 1)
+                    wanted = np.zeros(actual.shape, np.uint8)
+                    if layer < model.layers or self.routes.draft:
+                        wanted[slots] = _noise(f"{name} {layer} {part.name}", tokens, heads, part.nbytes)
+                    yield f"{name} layer {layer} {part.name}", actual, torch.from_numpy(wanted).to(cache.device)
+
+    def _play(self, store: dist.Store, rank: int, local_rank: int, host: str) -> Result:
+        routes, device = self.routes, torch.device(self.device)
+        if self.device != "cpu":
+            device = torch.device(self.device, local_rank % getattr(torch, self.device).device_count())
+            getattr(torch, self.device).set_device(device)
+        blocks = self._blocks(routes.prefill), self._blocks(routes.decode)
+        shuffle = np.random.default_rng(0).permutation
+        tables = [{name: shuffle(count) for name, count in side.items()} for side in blocks]
+        transfer = routes.bind(self.tokens, tables[0], tables[1], request_key=self.request_key)
+        crew = _Crew(store, rank, self.size, self.timeout, transfer.total_bytes)
+        side = int(rank >= routes.prefill.ranks)
+        layout, mine = (routes.decode, rank - routes.prefill.ranks) if side else (routes.prefill, rank)
+        cache = Cache.zeros(routes.model, layout, mine, blocks[side], device=device)
+        options: dict[str, Any] = {"transport": self.transport, "host": host, "timeout": self.timeout}
+        with Receiver(cache, **options) if side else Sender(cache, **options) as end:
+            if isinstance(end, Sender):
+                for _, actual, wanted in self._contents(cache, tables[0]):
+                    actual.copy_(wanted)
+            senders = crew.meet("filling caches", end.address if isinstance(end, Sender) else None)
+            for phase in ("warming up", "moving"):  # The first pass also pays for connections.
+                for parts in cache.tensors.values() if side else ():
+                    for tensor in parts:
+                        tensor.view(torch.uint8).zero_()
+                crew.meet(f"before {phase}")
+                start = time.perf_counter()
+                if isinstance(end, Sender):
+                    crew.follow(phase, end.send(phase, transfer), counts=False)
+                else:
+                    crew.follow(phase, end.receive(phase, transfer, senders[: routes.prefill.ranks]), counts=True)
+                seconds = max(crew.meet(phase, time.perf_counter() - start))
+            faults = [
+                f"decode rank {mine}: {int((actual != wanted).sum()):,} wrong bytes in {name}"
+                for name, actual, wanted in (self._contents(cache, tables[1]) if side else ())
+                if not torch.equal(actual, wanted)
+            ]
+            found = [fault for faults in crew.meet("verifying", faults[:3]) for fault in faults]
+        return Result(transfer.total_bytes, seconds, found, rank == 0)
+
+
+def _noise(label: str, tokens: Ints, heads: range, size: int) -> np.ndarray[Any, np.dtype[np.uint8]]:
+    """[token, head, byte]: bytes that differ for each label, token, head and position in the cell."""
+    seeds = (tokens.astype(np.uint64)[:, None] << np.uint64(20)) + np.array(heads, np.uint64) + np.uint64(1)
+    seeds *= np.uint64(0x9E3779B97F4A7C15)
+    seeds ^= seeds >> np.uint64(32)
+    columns = np.random.default_rng(list(label.encode())).integers(2**64, size=-(-size // 8), dtype=np.uint64)
+    return (seeds[:, :, None] * (columns | np.uint64(1))).view(np.uint8)[:, :, :size]
+
+
+@attrs.define
+class _Crew:
+    """The ranks' meeting points in the store. Rank 0 reports progress while it waits."""
+
+    store: dist.Store
+    rank: int
+    size: int
+    timeout: float
+    total_bytes: int
+    _spoke: float = attrs.field(factory=time.monotonic, init=False)
+
+    def _report(self, phase: str) -> None:
+        if self.rank == 0 and time.monotonic() - self._spoke > 2:
+            self._spoke, moved = time.monotonic(), self.store.add(f"{phase}/bytes", 0)
+            share = f": {format_bytes(moved)} of {format_bytes(self.total_bytes)}" if moved else "..."
+            print(f"{phase}{share}", file=sys.stderr, flush=True)
+
+    def meet(self, phase: str, value: object = None) -> list[Any]:
+        """Wait for every rank, and return the value that each brought."""
+        keys, deadline = [f"{phase}/{rank}" for rank in range(self.size)], time.monotonic() + self.timeout
+        self.store.set(keys[self.rank], json.dumps(value))
+        while not self.store.check(keys):
+            if time.monotonic() > deadline and (
+                late := [n for n, key in enumerate(keys) if not self.store.check([key])]
+            ):
+                raise PeerError(f"ranks {late} were still {phase} after {self.timeout:g} s; raise --timeout", late[0])
+            self._report(phase)
+            time.sleep(0.005)
+        return [json.loads(text) for text in self.store.multi_get(keys)]
+
+    def follow(self, phase: str, handle: Handle, counts: bool) -> None:
+        told = 0
+        while True:
+            try:
+                return handle.wait(0.5)
+            except TimeoutError:
+                self._report(phase)
+            finally:
+                moved = handle.moved_bytes * counts
+                self.store.add(f"{phase}/bytes", moved - told)
+                told = moved

@@ -23,9 +23,7 @@ class MaskBuffer:
 
     def __init__(self, tensor: torch.Tensor) -> None:
         if instance("tensor", tensor, torch.Tensor).dtype != torch.bool or tensor.ndim != 1:
-            raise PlanError(
-                f"tensor is {tensor.dtype} of shape {tuple(tensor.shape)}; pass a 1-D torch.bool one"
-            )
+            raise PlanError(f"tensor is {tensor.dtype} of shape {tuple(tensor.shape)}; pass a 1-D torch.bool one")
         self.tensor = tensor
         self.size = len(tensor)
         self._cells: Any = tensor.numpy() if tensor.device.type == "cpu" else tensor  # numpy writes faster
@@ -35,13 +33,11 @@ class MaskBuffer:
 
     def write(self, plan: ForwardPlan) -> torch.Tensor:
         """Write the plan's mask and return it, as a view. A `ForwardContext` does so, and guards it too."""
-        real, padded = plan.real_tokens, plan.padded_tokens
+        real, padded = instance("plan", plan, ForwardPlan).real_tokens, plan.padded_tokens
         view = self._views.get(padded)
         if view is None:
             if padded > self.size:
-                raise PlanError(
-                    f"padded_tokens={padded} overflows a buffer of {self.size}; allocate config.mask_size"
-                )
+                raise PlanError(f"padded_tokens={padded} overflows a buffer of {self.size}; allocate config.mask_size")
             view = self._views[padded] = self.tensor[:padded]
         self._cells[:real] = True
         self._cells[real:padded] = False
@@ -70,9 +66,7 @@ class ForwardContext:
         "prefetch_gate_up",
     )
 
-    def __init__(
-        self, plan: ForwardPlan, buffer: MaskBuffer | None = None, *, layer: int | None = None
-    ) -> None:
+    def __init__(self, plan: ForwardPlan, buffer: MaskBuffer | None = None, *, layer: int | None = None) -> None:
         self.plan = instance("plan", plan, ForwardPlan)
         self.mc2_mask: torch.Tensor | None = None
         self.layer = layer
@@ -116,7 +110,5 @@ def current_context() -> ForwardContext:
     """The innermost pass of this thread or task."""
     context = _CURRENT.get(None)
     if context is None:
-        raise ExecError(
-            "no forward pass is in progress here; run it inside `with ForwardContext(plan, buffer):`"
-        )
+        raise ExecError("no forward pass is in progress here; run it inside `with ForwardContext(plan, buffer):`")
     return context

@@ -26,18 +26,16 @@ class DPSync:
     def __init__(self, config: SyncConfig, *, timeout: float | None = 60.0) -> None:
         self.config = instance("config", config, SyncConfig)
         if timeout is not None and not (type(timeout) in (int, float) and 0.001 <= timeout <= 1e7):
-            raise PlanError(
-                f"timeout={reprlib.repr(timeout)} is not a wait; use 0.001 to 1e7 seconds, or None"
-            )
-        self._wait = () if timeout is None else (timedelta(seconds=timeout),)
+            raise PlanError(f"timeout={reprlib.repr(timeout)} is not a wait; use 0.001 to 1e7 seconds, or None")
+        self._wait: tuple[timedelta, ...] = () if timeout is None else (timedelta(seconds=timeout),)
         self._options: dict[str, Any] = {
-            "all_gather": c10d.AllgatherOptions(),  # type: ignore[attr-defined]
+            "all_gather": c10d.AllgatherOptions(),
             "all_reduce": dist.AllreduceOptions(),
             "gather": dist.GatherOptions(),
             "broadcast": dist.BroadcastOptions(),
         }
         for options in self._options.values() if self._wait else ():
-            (options.timeout,) = self._wait
+            options.timeout = self._wait[0]
         self._options["gather"].rootRank = self._options["broadcast"].rootRank = 0
         self._allocate()
 
@@ -50,15 +48,13 @@ class DPSync:
         with torch.inference_mode(False):
             self._host = torch.zeros(sum(sizes), dtype=torch.int64, device="cpu", pin_memory=device != "cpu")
             self._wire = self._host.to(device)
-            self._rows, self._live, self._row = self._wire.split(sizes)
+            self._rows, self._live, self._row = torch.split(self._wire, sizes)
             self._slots = list(self._rows.view(ranks, width))
-            rows, live, self._staged = self._host.split(sizes)
+            rows, live, self._staged = torch.split(self._host, sizes)
         self._host_rows, self._host_live = rows.numpy().reshape(ranks, width), live.numpy()
         self._host_row = self._staged.numpy()
 
-    def exchange(
-        self, group: Group | dist.ProcessGroup | None, row: Sequence[int], *, live: Any = None
-    ) -> Decision:
+    def exchange(self, group: Group | dist.ProcessGroup | None, row: Sequence[int], *, live: Any = None) -> Decision:
         """Send `row` and decide from everyone's. `group` is unused where the sync is skipped.
 
         `live` is a flag for each rank, as a sequence or a tensor; a tensor is read after the collective,
@@ -68,21 +64,15 @@ class DPSync:
         row = checked_row(config, row)
         if config.carrier is None:
             return decide(config, (row,))
-        peers = (
-            group.process_group if isinstance(group, Group) else instance("group", group, dist.ProcessGroup)
-        )
+        peers = group.process_group if isinstance(group, Group) else instance("group", group, dist.ProcessGroup)
         if peers.size() != (size := config.elastic_world or config.ranks):
-            raise PlanError(
-                f"group has {peers.size()} ranks and the config {size}; build both for the same ranks"
-            )
+            raise PlanError(f"group has {peers.size()} ranks and the config {size}; build both for the same ranks")
         flags_on_device = False
         if isinstance(live, torch.Tensor):
             flags_on_device = not live.is_cpu
             live = live if flags_on_device else live.numpy()  # a view, so it still shows updates
         if live is not None and not (hasattr(live, "__len__") and len(live) == config.ranks):
-            raise PlanError(
-                f"live={reprlib.repr(live)} is not a flag for each rank; pass {config.ranks} of them"
-            )
+            raise PlanError(f"live={reprlib.repr(live)} is not a flag for each rank; pass {config.ranks} of them")
 
         on_device = self._wire is not self._host
         self._host_row[:] = row

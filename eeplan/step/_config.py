@@ -7,7 +7,7 @@ import attrs
 
 from eeplan._values import MAX_RANKS, instance, whole
 from eeplan.errors import PlanError
-from eeplan.step._devices import Device, as_device
+from eeplan.step._devices import DEVICES, Device, as_device
 from eeplan.step._fields import MAX_TOKENS, flag, number, text, wholes
 from eeplan.step._moe_comm import Choices, plan_choices
 
@@ -50,7 +50,7 @@ class Config:
     kernel for w8a8_dynamic decode).
     """
 
-    device: Device = attrs.field(default="cpu", converter=as_device)
+    device: Device = attrs.field(default=DEVICES["cpu"], converter=as_device)
     tp: int = number(1, 1, MAX_RANKS)
     dp: int = number(1, 1, MAX_RANKS)
     pp: int = number(1, 1, MAX_RANKS)
@@ -100,9 +100,7 @@ class Config:
     @property
     def mask_size(self) -> int:
         """The length of a buffer that holds any step's mask; 0 if neither model has experts."""
-        return (
-            round_up(self.max_tokens, self.tp) if self.experts or (self.draft and self.draft.experts) else 0
-        )
+        return round_up(self.max_tokens, self.tp) if self.experts or (self.draft and self.draft.experts) else 0
 
     @cached_property
     def _main(self) -> Choices:

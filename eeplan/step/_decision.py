@@ -123,9 +123,7 @@ def decide(config: SyncConfig, rows: ArrayLike, *, live: ArrayLike | None = None
     tokens, scored, decode_graph, extend, overlap, modes, prefill_graph, prefix, *wide = leaders.T.tolist()
     seen = set(modes)
     if not seen <= _KNOWN_MODES or leaders.item(leaders.argmin()) < 0:
-        rank, row = next(
-            (r, row) for r, row in enumerate(leaders.tolist()) if min(row) < 0 or row[MODE] not in MODES
-        )
+        rank, row = next((r, row) for r, row in enumerate(leaders.tolist()) if min(row) < 0 or row[MODE] not in MODES)
         raise PlanError(f"rows holds {row} for dp rank {rank}; pass what sync_row gave")
     draft_graph, health_check, pairs = wide[:3] if config.row_width > 8 else ((), (), ())
 
@@ -174,9 +172,7 @@ class Action:
     logprob_tokens: tuple[int, ...] | None
 
 
-def converts_to_extend(
-    mode: Mode, *, any_extend: bool, prefill_graph: bool, tokens: Sequence[int] | None
-) -> bool:
+def converts_to_extend(mode: Mode, *, any_extend: bool, prefill_graph: bool, tokens: Sequence[int] | None) -> bool:
     """Whether a decode batch runs as extends: a peer extends, all can replay, and none is seen empty."""
     if instance("mode", mode, Mode) is not DECODE:
         return False

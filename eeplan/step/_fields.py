@@ -31,21 +31,19 @@ def wholes(name: str, values: Any, low: int = 0) -> tuple[int, ...]:
             raise PlanError(f"{name}={reprlib.repr(values)} is not a list of counts; use one like (8, 16)")
         values = tuple(items)
     if not values or (_INT.issuperset(map(type, values)) and min(values) >= low):
-        return values
+        return values  # type: ignore[no-any-return]
     return tuple(whole(f"{name}[{index}]", value, low) for index, value in enumerate(values))
 
 
 def flag(default: bool = False) -> Any:
-    check = attrs.Converter(lambda value, field: boolean(field.name, value), takes_field=True)
+    check: Any = attrs.Converter(lambda value, field: boolean(field.name, value), takes_field=True)
     return attrs.field(default=default, converter=check)
 
 
 def number(default: int | None, low: int, high: int) -> Any:
     """A whole number. It may be None where None is its default."""
     check = count(low, high)
-    return attrs.field(
-        default=default, converter=attrs.converters.optional(check) if default is None else check
-    )
+    return attrs.field(default=default, converter=attrs.converters.optional(check) if default is None else check)
 
 
 def text(default: str | None) -> Any:
@@ -58,8 +56,6 @@ def text(default: str | None) -> Any:
 
 def word(default: str | None, *others: str) -> Any:
     def check(_: object, field: Any, value: Any) -> None:
-        one_of(
-            field.name, value if value is None or isinstance(value, str) else repr(value), (default, *others)
-        )
+        one_of(field.name, value if value is None or isinstance(value, str) else repr(value), (default, *others))
 
     return attrs.field(default=default, validator=check)

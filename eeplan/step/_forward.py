@@ -46,9 +46,7 @@ class ForwardPlan(Shown):
         """Which of the padded rows are real, and so may reach an expert. None for a dense model."""
         if self.moe_comm is None:
             return None
-        return np.ndarray(
-            self.padded_tokens, bool, (b"\1" * self.real_tokens).ljust(self.padded_tokens, b"\0")
-        )
+        return np.ndarray(self.padded_tokens, bool, (b"\1" * self.real_tokens).ljust(self.padded_tokens, b"\0"))
 
     def records(self) -> list[Record]:
         return [{**attrs.asdict(self), "moe_comm": _name(self.moe_comm), "pad_size": self.pad_size}]

@@ -50,9 +50,7 @@ def plan_choices(config: "Config", experts: int, top_k: int) -> Choices:
         within = MoEComm.MC2, f"{fits}; not fused, as {unfused}"
     else:
         within = MoEComm.FUSED_MC2, f"{fits}, and fused_mc2=2"
-    return Choices(
-        capacity, within, _without_mc2(config, top_k, f"the step exceeds the MC2 capacity of {capacity}")
-    )
+    return Choices(capacity, within, _without_mc2(config, top_k, f"the step exceeds the MC2 capacity of {capacity}"))
 
 
 def _against_mc2(config: "Config", experts: int) -> str | None:
@@ -71,11 +69,7 @@ def _against_fusing(config: "Config") -> str | None:
     if not device.fused_mc2:
         return f"{device.name} has no fused kernel"
     if config.fused_mc2 == 1:
-        return (
-            f"ep={config.ep} is above {device.fused_max_ranks}"
-            if config.ep > device.fused_max_ranks
-            else None
-        )
+        return f"ep={config.ep} is above {device.fused_max_ranks}" if config.ep > device.fused_max_ranks else None
     if config.quantization != "w8a8_dynamic":
         return "the weights are not w8a8_dynamic"
     if config.draft is not None and not config.draft.fuses:

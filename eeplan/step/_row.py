@@ -107,7 +107,7 @@ class Batch:
             whole("max(prefix_lens)", max(prefixes), 0, 2**32)
         if tokens is None:
             tokens = requests if mode is DECODE else total
-        self.__attrs_init__(  # type: ignore[attr-defined]
+        self.__attrs_init__(
             mode,
             requests,
             whole("tokens", tokens, 0, 0 if mode in RESTING else MAX_TOKENS),
@@ -136,9 +136,7 @@ def sync_row(config: SyncConfig, batch: Batch | None, *, signal: int = 0) -> Row
     resting = mode in RESTING
 
     if batch.logprob_starts:
-        scored = sum(
-            [new - start if new > start else 1 for new, start in zip(lens, batch.logprob_starts, strict=True)]
-        )
+        scored = sum([new - start if new > start else 1 for new, start in zip(lens, batch.logprob_starts, strict=True)])
     else:
         scored = 0 if resting else batch.requests
 

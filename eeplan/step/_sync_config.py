@@ -81,9 +81,7 @@ class SyncConfig:
             return None
         if self.elastic_world is not None:
             return Carrier("world", self.device, "all_reduce")
-        group, device = (
-            ("device", self.device) if self.prefer_device and not self.offloaded else ("cpu", "cpu")
-        )
+        group, device = ("device", self.device) if self.prefer_device and not self.offloaded else ("cpu", "cpu")
         through_root = self.row_width == 11 and device == "cpu" and self.ranks > 2
         return Carrier(group, device, "gather_broadcast" if through_root else "all_gather")
 

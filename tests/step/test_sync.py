@@ -1,0 +1,184 @@
+"""The DP sync: its pure parts, and the exchange between real processes."""
+
+import os
+import random
+
+import attrs
+import pytest
+import torch
+
+from eeexec import PeerError, local
+from eeexec.step import DPSync, ForwardContext, MaskBuffer
+from eeplan import PlanError, step
+from eeplan.step import Batch, Do, Mode, SyncConfig
+
+DECODE, PREFILL = Batch(Mode.DECODE, requests=3), Batch(Mode.EXTEND, extend_lens=(10, 5), prefix_lens=(4, 0))
+GRAPHS = {"decode_graphs": True, "prefill_graphs": "breakable"}
+
+
+def actions(config, *batches, live=None):
+    rows = [step.sync_row(config, batch) for batch in batches]
+    decision = step.decide(config, rows, live=live)
+    return [step.plan_action(config, decision, row).do for row in rows]
+
+
+def test_rows_are_eight_integers_in_sglangs_order():
+    config = SyncConfig(decode_graphs=True, prefill_graphs="full")
+    assert step.sync_row(config, None) == (0, 0, 1, 0, 0, 4, 1, 0)
+    assert step.sync_row(config, DECODE) == (3, 3, 1, 0, 0, 2, 0, 0)
+    assert step.sync_row(config, attrs.evolve(PREFILL, logprob_starts=(2, 5))) == (15, 9, 0, 1, 0, 1, 1, 4)
+
+
+def test_each_action():
+    config, prebuilt = SyncConfig(dp=3, **GRAPHS), Batch(Mode.PREBUILT, requests=2)
+    assert actions(config, None, prebuilt, None) == [Do.NOTHING] * 3
+    assert actions(config, None, prebuilt, DECODE) == [Do.IDLE, Do.INNER_IDLE, Do.RUN]
+    assert actions(config, PREFILL, DECODE, DECODE) == [Do.RUN, Do.EXTEND, Do.EXTEND]
+    assert actions(config, PREFILL, DECODE, None) == [Do.RUN, Do.RUN, Do.IDLE]
+    assert actions(config, PREFILL, DECODE, DECODE, live=(True, True, False))[:2] == [Do.RUN, Do.RUN]
+    assert actions(attrs.evolve(config, skip=True), None) == [Do.IDLE]
+    assert actions(attrs.evolve(config, skip=True, dwdp=True), None) == [Do.NOTHING]
+
+
+@pytest.mark.parametrize(
+    ("settings", "carrier"),
+    [
+        ({"dp": 1, "tp": 4}, None),
+        ({"skip": True}, None),
+        ({}, ("cpu", "cpu", "all_gather")),
+        ({"row_width": 11}, ("cpu", "cpu", "gather_broadcast")),
+        ({"row_width": 11, "dp": 2}, ("cpu", "cpu", "all_gather")),
+        ({"row_width": 11, "prefer_device": True}, ("device", "cuda", "all_gather")),
+        ({"prefer_device": True, "offloaded": True}, ("cpu", "cpu", "all_gather")),
+        ({"elastic_ep": 4, "elastic_world": 6}, ("world", "cuda", "all_reduce")),
+    ],
+)
+def test_carriers(settings, carrier):
+    assert SyncConfig(**{"dp": 4, "device": "cuda"} | settings).carrier == (carrier and step.Carrier(*carrier))
+
+
+def test_an_empty_elastic_slot_is_idle_and_a_decision_shows_itself():
+    config = SyncConfig(dp=2, elastic_ep=2, elastic_world=2, decode_graphs=True)
+    decision = step.decide(config, [step.sync_row(config, DECODE), [0] * 8])
+    assert str(decision).startswith("3 tokens on 2 dp ranks; agreed on: decode graph")
+    assert [record["mode"] for record in decision.records()] == ["DECODE", "IDLE"]
+
+
+def test_the_signal_is_the_highest_of_every_live_rank():
+    config = SyncConfig(dp=2, tp=2, signal=True)
+    rows = [step.sync_row(config, None, signal=signal) for signal in (1, 7, 9, 2)]
+    assert step.decide(config, rows).signal == 9
+    assert step.decide(config, rows, live=[1, 1, 0, 1]).signal == 7
+
+
+PAIR = SyncConfig(dp=2)
+ROW = step.sync_row(PAIR, DECODE)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: SyncConfig(row_width=9), "one of: 8, 11"),
+        (lambda: SyncConfig(dp=2, elastic_ep=2), "elastic_world=None"),
+        (lambda: SyncConfig(dp=2, elastic_world=2), "elastic_ep=None"),
+        (lambda: Batch("decode"), "mode"),
+        (lambda: Batch(Mode.DECODE, requests=-1), "requests"),
+        (lambda: Batch(Mode.DECODE, extend_lens=[1]), "extend_lens"),
+        (lambda: Batch(Mode.EXTEND, requests=2), "extend_lens"),
+        (lambda: Batch(Mode.EXTEND, extend_lens=[1, 2], prefix_lens=[1]), "prefix_lens"),
+        (lambda: Batch(Mode.EXTEND, extend_lens=[2**70]), "extend_lens"),
+        (lambda: Batch(Mode.IDLE, tokens=1), "tokens"),
+        (lambda: step.sync_row(PAIR, 5), "batch"),
+        (lambda: step.sync_row(PAIR, None, signal=1), "signal=True"),
+        (lambda: step.decide(PAIR, [ROW]), "rows"),
+        (lambda: step.decide(PAIR, [ROW, ROW[1:]]), "rows"),
+        (lambda: step.decide(PAIR, [ROW, [1.0] * 8]), "rows"),
+        (lambda: step.decide(PAIR, [ROW, [0] * 8]), "dp rank 1"),
+        (lambda: step.decide(PAIR, [(-1, *ROW[1:]), ROW]), "dp rank 0"),
+        (lambda: step.decide(PAIR, [ROW, ROW], live=[True]), "live"),
+        (lambda: step.decide(PAIR, [ROW, ROW], live=[0, 2]), "live"),
+        (lambda: step.plan_action(PAIR, None, ROW), "decision"),
+        (lambda: DPSync(PAIR, timeout=float("nan")), "timeout"),
+        (lambda: DPSync(PAIR).exchange(None, ROW), "group"),
+        (lambda: DPSync(PAIR).exchange(None, (2**63, *ROW[1:])), "row"),
+    ],
+)
+def test_bad_input(call, message):
+    with pytest.raises(PlanError, match=message):
+        call()
+
+
+def mixed_steps(me, settings, steps):
+    """Each step ends in a collective whose shape comes from the plan, so a disagreement would show."""
+    config, group = SyncConfig(**settings, **GRAPHS), me.group()
+    forward = step.Config(dp=config.dp, experts=8, top_k=2, graph_sizes=(4, 16), max_batched_tokens=64)
+    sync, masks = DPSync(config), MaskBuffer(torch.zeros(forward.mask_size, dtype=torch.bool))
+    draw, seen = random.Random(0), set()
+    choices = [None, None, Batch(Mode.PREBUILT), PREFILL, *(Batch(Mode.DECODE, requests=n) for n in (1, 5, 30))]
+    for _ in range(steps):
+        kinds = draw.sample(choices, 2)
+        batches = [draw.choice(kinds) for _ in range(me.size)]
+        live = torch.ones(config.dp, dtype=torch.int32)
+        live[1] = draw.random() > 0.2
+        row = step.sync_row(config, batches[me.rank])
+        decision = sync.exchange(group, row, live=live)
+        assert decision == step.decide(config, [step.sync_row(config, b) for b in batches[: config.dp]], live=live)
+        action = step.plan_action(config, decision, row)
+        seen.add(action.do)
+        if action.do is not Do.NOTHING and decision.any_tokens:
+            mine = decision.tokens[me.rank] if me.rank < config.dp else 0
+            plan = step.plan_forward(forward, max(decision.tokens), decision.tokens, eager=not decision.decode_graph)
+            with ForwardContext(attrs.evolve(plan, real_tokens=mine), masks) as context:
+                reached = context.mc2_mask.to(torch.int64)
+                group.process_group.allreduce([reached]).wait()
+            assert reached.sum() == sum(decision.tokens)
+    return seen
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"dp": 4}, {"dp": 4, "row_width": 11}, {"dp": 3, "elastic_ep": 3, "elastic_world": 4}],
+    ids=["all_gather", "gather_broadcast", "all_reduce"],
+)
+def test_hundreds_of_mixed_steps(settings):
+    assert set().union(*local.run(mixed_steps, 4, settings, 300)) == set(Do)
+
+
+def lose_a_rank(me, settings, dies):
+    config, group, store = SyncConfig(dp=3, **settings), me.group(timeout=200), me.store(200)
+    row = step.sync_row(config, DECODE)
+    with pytest.raises(PlanError, match="group has 3 ranks"):
+        DPSync(PAIR).exchange(group, ROW)
+    DPSync(config).exchange(group, row)
+    store.set(f"ready/{me.rank}", "")
+    store.wait([f"ready/{rank}" for rank in range(3)])
+    if me.rank == 2 and dies:
+        os._exit(0)
+    sync = DPSync(config, timeout=0.5)
+    if me.rank < 2:
+        with pytest.raises(PeerError, match="died or missed the deadline"):
+            sync.exchange(group, row)
+        store.set(f"failed/{me.rank}", "")
+    store.wait(["failed/0", "failed/1"])
+    return True
+
+
+@pytest.mark.parametrize("dies", [False, True], ids=["silent", "dead"])
+@pytest.mark.parametrize("settings", [{}, {"row_width": 11}, {"elastic_ep": 3, "elastic_world": 3}], ids=str)
+def test_a_lost_rank_ends_the_sync_long_before_the_groups_timeout(settings, dies):
+    assert local.run(lose_a_rank, 3, settings, dies, timeout=100, may_die=[2])[:2] == [True, True]
+
+
+def on_devices(me, device, settings):
+    getattr(torch, device).set_device(me.rank)
+    config = SyncConfig(dp=2, device=device, **settings)
+    live = torch.tensor([1, 0], dtype=torch.int32, device=device)
+    return DPSync(config).exchange(me.group(device=device), ROW, live=live).tokens
+
+
+@pytest.mark.parametrize("settings", [{"prefer_device": True}, {"elastic_ep": 2, "elastic_world": 2}], ids=str)
+@pytest.mark.parametrize("device", [pytest.param(name, marks=getattr(pytest.mark, name)) for name in ("cuda", "npu")])
+def test_rows_travel_on_a_device(device, settings):
+    if getattr(torch, device).device_count() < 2:
+        pytest.skip("needs two devices")
+    assert local.run(on_devices, 2, device, settings) == [(3, 0), (3, 0)]

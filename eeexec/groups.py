@@ -49,10 +49,9 @@ def serve_store(host: str = "127.0.0.1", port: int = 0, timeout: float = 60.0) -
 
 def connect_store(host: str, port: int, timeout: float = 60.0) -> dist.TCPStore:
     """A client of the store at `host:port`. A waiting client blocks, so give each thread its own."""
+    timeout, port = seconds("timeout", timeout), whole("port", port, 1, 65_535)
     try:
-        return dist.TCPStore(
-            host, whole("port", port, 1, 65_535), timeout=timedelta(seconds=seconds("timeout", timeout))
-        )
+        return dist.TCPStore(host, port, timeout=timedelta(seconds=timeout))
     except RuntimeError as error:
         raise PeerError(f"no store answered at {host}:{port} within {timeout:g} s; start it first") from error
 

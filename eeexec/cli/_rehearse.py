@@ -12,10 +12,10 @@ examples:
 import argparse
 import importlib.util
 import json
-import math
 
 from eeexec.cli import _flags
 from eeplan import PlanError
+from eeplan._values import seconds
 from eeplan.views import format_bytes
 
 
@@ -28,8 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     routes, tokens = _flags.read(args)
-    if not (0 < args.timeout <= 86_400 and math.isfinite(args.timeout)):
-        raise PlanError(f"--timeout={args.timeout} is not a usable deadline; give seconds, up to 86400")
+    seconds("--timeout", args.timeout)
     if importlib.util.find_spec("torch") is None:
         raise PlanError("rehearsing needs torch; install eeplan with its exec extra, or: pip install 'torch>=2.11'")
     from eeexec.cli._rehearsal import Rehearsal

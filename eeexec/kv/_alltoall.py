@@ -8,6 +8,7 @@ import torch.distributed as dist
 from eeexec.errors import PeerError
 from eeexec.groups import Group
 from eeplan import PlanError
+from eeplan._values import seconds
 
 
 def gather_heads(tensor: torch.Tensor, group: Group | dist.ProcessGroup, *, timeout: float = 60.0) -> torch.Tensor:
@@ -28,7 +29,7 @@ def gather_heads(tensor: torch.Tensor, group: Group | dist.ProcessGroup, *, time
     tensor = tensor.contiguous()
     received = torch.empty_like(tensor)
     options = dist.AllToAllOptions()
-    options.timeout = timedelta(seconds=timeout)
+    options.timeout = timedelta(seconds=seconds("timeout", timeout))
     try:
         ranks.alltoall_base(received, tensor, [], [], options).wait()
     except RuntimeError as error:

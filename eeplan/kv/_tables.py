@@ -77,8 +77,13 @@ def read(name: str, tables: Any, group: CacheGroup, share: Share, tokens: range)
             f"{name} has {len(table)} blocks, but tokens {tokens.start} to {tokens.stop - 1} need {stop} "
             f"({share.block_size} tokens a block, dealt to {share.ways}); pass the table from the request's first block"
         )
-    if type(ids) is not list and hasattr(ids, "tolist"):
-        ids = ids.tolist()
+    if type(ids) is not list:
+        if type(ids) is range and 0 <= min(ids[0], ids[-1]) <= max(ids[0], ids[-1]) <= MAX_BLOCK_ID and len(ids) > 1:
+            ids = np.arange(ids.start, ids.stop, ids.step)
+        whole_numbers = isinstance(ids, np.ndarray) and ids.ndim == 1 and ids.dtype.kind in "iu"
+        if whole_numbers and 0 <= ids.min() <= ids.max() <= MAX_BLOCK_ID:
+            return Blocks(first, ids.astype(np.uint32).tobytes())
+        ids = ids.tolist() if hasattr(ids, "tolist") else ids
     try:
         return Blocks(first, _packer(stop - first)(*ids))
     except (struct.error, TypeError):

@@ -16,6 +16,7 @@ from eeexec.frameworks._interface import need, reading
 from eeexec.kv._alltoall import gather_heads
 from eeexec.kv._tensors import align, extents_of
 from eeplan import CacheGroup, Layout, Model, Part, PlanError, kv
+from eeplan.layout import Share
 from eeplan.views import format_bytes
 
 __all__ = [
@@ -43,11 +44,16 @@ def _routes(heads: int, prefill: tuple[int, int, int], decode: tuple[int, int, i
     return kv.plan_routes(model, *sides)
 
 
+@functools.lru_cache(maxsize=256)
+def _share(routes: kv.Routes, rank: int) -> Share:
+    return routes.prefill.shards(routes.model)["attention"][rank].share
+
+
 @reading(_FRAMEWORK)
 def get_kv_split_metadata(self: Any, req_meta: Any, req_idx: int, req_id: str, group_idx: int) -> Tasks:
     """The blocks that this prefill rank sends in this step, by decode (host, port).
 
-    Sets `req_meta.chunk_finish` once the rank has sent its last block. `remote_host` may be a list of hosts.
+    Sets `req_meta.chunk_finish` once the rank's last block is computed. `remote_host` may be a list of hosts.
     """
     size, rank = self.block_size[group_idx], self.pcp_rank * self.tp_size + self.tp_rank
     routes = _routes(
@@ -59,11 +65,13 @@ def get_kv_split_metadata(self: Any, req_meta: Any, req_idx: int, req_id: str, g
     computed = req_meta.local_computed_tokens
     end = kv.align_up(max(req_meta.prompt_len, computed), size)
     request = range(min(req_meta.remote_cache_tokens // size * size, end), end)
-    stop = max(request.start, kv.align_up(computed, size) if req_meta.chunk_finish else computed // size * size)
+    reached = kv.align_up(computed, size) if req_meta.chunk_finish else computed // size * size
+    stop = max(request.start, reached)
     start = min(max(request.start, req_meta.local_transed_tokens // size * size), stop)
     tables = req_meta.local_block_ids[group_idx], req_meta.remote_block_ids[group_idx]
     legs = routes.bind(range(start, stop), *tables, request=request, request_key=req_id).sends(rank)
-    if not routes.receivers_of(rank, range(stop, end), request_key=req_id):
+    share = _share(routes, rank)
+    if share.before(reached) == share.before(end):
         req_meta.chunk_finish = True
     endpoints = _endpoints(routes.decode, req_meta)
     return {

@@ -4,6 +4,7 @@ import reprlib
 from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
+from typing import TYPE_CHECKING
 
 import attrs
 
@@ -17,7 +18,10 @@ from eeplan.elastic._engine import Phase
 from eeplan.elastic._trace import Trace
 from eeplan.elastic._world import World
 from eeplan.errors import PlanError
-from eeplan.views import Record, Shown
+from eeplan.views import Drawn, Record
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 MAX_SIZE = 4
 
@@ -32,7 +36,7 @@ class Violation:
 
 
 @attrs.frozen
-class Exploration(Shown):
+class Exploration(Drawn):
     """What a search found. It stops at the first violation. `example` is a shortest run without a fault."""
 
     sizes: tuple[int, ...]
@@ -44,6 +48,12 @@ class Exploration(Shown):
 
     def records(self) -> list[Record]:
         return [record for violation in self.violations for record in violation.trace.records()]
+
+    def figure(self) -> "Figure":
+        """A timeline of the counterexample, or of `example` if there is none."""
+        from eeplan.elastic._picture import of_trace
+
+        return of_trace(self.violations[0].trace if self.violations else self.example, self._headline())
 
     def _headline(self) -> str:
         found = "; ".join(f"{v.kind}: {v.message}" for v in self.violations) or "no violation"

@@ -1,13 +1,17 @@
 """A run as a table: one record for each event that a machine handled."""
 
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 import attrs
 
 from eeplan.elastic import protocol as p
 from eeplan.elastic._coordinator import Coordinator
 from eeplan.elastic._engine import Engine
-from eeplan.views import Record, Shown, Table
+from eeplan.views import Drawn, Record, Table
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 def _ledger(ledger: p.Ledger) -> str:
@@ -71,7 +75,7 @@ class Entry:
 
 
 @attrs.frozen
-class Trace(Shown):
+class Trace(Drawn):
     """What happened, in order. A real run's records also have `seconds`, on the wall clock."""
 
     title: str
@@ -79,6 +83,12 @@ class Trace(Shown):
 
     def records(self) -> list[Record]:
         return [attrs.asdict(entry, filter=lambda _, value: value is not None) for entry in self.entries]
+
+    def figure(self) -> "Figure":
+        """A timeline of each actor's events and states."""
+        from eeplan.elastic._picture import of_trace
+
+        return of_trace(self, self.title)
 
     def _headline(self) -> str:
         return self.title

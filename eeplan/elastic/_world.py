@@ -4,7 +4,7 @@ import enum
 import itertools
 import reprlib
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
 from numpy.typing import ArrayLike
@@ -12,7 +12,10 @@ from numpy.typing import ArrayLike
 from eeplan import experts
 from eeplan._values import MAX_RANKS, instance, items, whole, within
 from eeplan.errors import PlanError
-from eeplan.views import Record, Shown
+from eeplan.views import Drawn, Record, Shown
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 def _distinct(name: str, values: Any, low: int = 0, high: int = 2**31) -> tuple[int, ...]:
@@ -126,7 +129,7 @@ class Role(enum.Enum):
 
 
 @attrs.frozen(cache_hash=True)
-class Resize(Shown):
+class Resize(Drawn):
     """One attempt to go from one world to the next. In a `regroup`, those that leave have failed."""
 
     before: World
@@ -189,6 +192,12 @@ class Resize(Shown):
             }
             for member in (*self.after.members, *self.leaving)
         ]
+
+    def figure(self) -> "Figure":
+        """A timeline of each role's tasks."""
+        from eeplan.elastic._picture import of_resize
+
+        return of_resize(self)
 
     def _headline(self) -> str:
         kind = "regroup" if self.regroup else "resize"

@@ -2,14 +2,19 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 import attrs
 import numpy as np
+from numpy.typing import ArrayLike
 
 from eeplan._values import Ints, instance, whole
 from eeplan.errors import PlanError
 from eeplan.experts._placement import EMPTY, Placement, roster
-from eeplan.views import Record, Shown
+from eeplan.views import Drawn, Record
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 Slot = tuple[int, int, int]  # layer, rank, slot
 Copy = tuple[int, Slot | None, Slot]  # expert, source, destination
@@ -34,7 +39,7 @@ class Move:
 
 
 @attrs.frozen(repr=False)
-class MovePlan(Shown):
+class MovePlan(Drawn):
     """The moves from `old` to `new`. Old ranks keep their numbers here, and joiners follow them.
 
     `members` take part, in the order of their process group; `new_ranks[i]` is the member that becomes
@@ -77,6 +82,12 @@ class MovePlan(Shown):
     def records(self) -> list[Record]:
         """One row a move."""
         return [attrs.asdict(move) for move in self.moves]
+
+    def figure(self, loads: ArrayLike | None = None) -> "Figure":
+        """Who sends how many experts to whom. Given `loads`, also each rank's load before and after."""
+        from eeplan.experts._picture import of_moves
+
+        return of_moves(self, loads)
 
     def _headline(self) -> str:
         return (

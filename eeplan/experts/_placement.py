@@ -2,7 +2,7 @@
 
 import reprlib
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
 import numpy as np
@@ -10,7 +10,10 @@ from numpy.typing import ArrayLike, NDArray
 
 from eeplan._values import MAX_RANKS, Ints, Value, frozen, items, whole
 from eeplan.errors import PlanError
-from eeplan.views import Record, Shown
+from eeplan.views import Drawn, Record
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 Floats = NDArray[np.float64]
 
@@ -106,7 +109,7 @@ def _read_own_nodes(nodes: int | Iterable[int] | None, placement: Any) -> tuple[
 
 
 @attrs.frozen(repr=False)
-class Placement(Value, Shown):
+class Placement(Value, Drawn):
     """`slots[layer, rank, slot]` is an expert, or -1 if empty; `nodes[rank]` is the rank's node.
 
     Every layer holds every expert at least once.
@@ -159,6 +162,12 @@ class Placement(Value, Shown):
             for row, load in zip(rows, slot_loads(self._own(loads), self.slots).flat, strict=True):
                 row["load"] = float(load)
         return rows
+
+    def figure(self, loads: ArrayLike | None = None, *, layer: int = 0) -> "Figure":
+        """Who holds what in `layer`, and the replicas in all. Given `loads`, also each expert's and rank's load."""
+        from eeplan.experts._picture import of_placement
+
+        return of_placement(self, loads, layer)
 
     def _own(self, loads: ArrayLike) -> Floats:
         checked, shape = read_loads(loads), (self.layers, self.experts)

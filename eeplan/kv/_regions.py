@@ -2,12 +2,16 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
 import attrs
 
 from eeplan._values import instance, items, whole, within
 from eeplan.errors import PlanError
-from eeplan.views import Record, Shown, format_bytes
+from eeplan.views import Drawn, Record, format_bytes
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 def align_up(address: int, alignment: int) -> int:
@@ -50,7 +54,7 @@ class Region:
 
 
 @attrs.frozen
-class Regions(Shown):
+class Regions(Drawn):
     """Disjoint regions in address order, and the count and size of the tensors that they cover."""
 
     regions: tuple[Region, ...]
@@ -63,6 +67,12 @@ class Regions(Shown):
 
     def records(self) -> list[Record]:
         return [{"start": region.start, "bytes": region.size} for region in self.regions]
+
+    def figure(self) -> "Figure":
+        """The regions on an address line."""
+        from eeplan.kv._picture import of_regions
+
+        return of_regions(self)
 
     def _headline(self) -> str:
         return (

@@ -3,6 +3,7 @@
 import hashlib
 import reprlib
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 import attrs
 
@@ -15,7 +16,10 @@ from eeplan.kv._wiring import Wiring
 from eeplan.layout import Layout, Shard
 from eeplan.model import Model
 from eeplan.model._model import MAX_LAYERS
-from eeplan.views import Record, Shown, format_ranges
+from eeplan.views import Drawn, Record, format_ranges
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 MAX_TOKENS = 100_000_000
 
@@ -39,7 +43,7 @@ def _span(name: str, tokens: range) -> range:
 
 
 @attrs.frozen(repr=False)
-class Routes(Value, Shown):
+class Routes(Value, Drawn):
     """Which prefill ranks can feed which decode ranks. Make it once, and `bind` it for each request."""
 
     model: Model
@@ -133,6 +137,12 @@ class Routes(Value, Shown):
             for rank, (layers, heads, share) in enumerate(shards)
             if layers
         ]
+
+    def figure(self) -> "Figure":
+        """Who holds what, and who would send how much to whom for a sample prompt."""
+        from eeplan.kv._picture import of_routes
+
+        return of_routes(self)
 
     def _headline(self) -> str:
         return f"{self.model.name}{' with draft layers' * self.draft}: {self.prefill} -> {self.decode}"

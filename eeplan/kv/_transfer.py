@@ -11,14 +11,16 @@ from eeplan.kv._runs import DST, LENGTH, SRC, common
 from eeplan.kv._tables import Blocks
 from eeplan.kv._wiring import Edge
 from eeplan.layout import Share
-from eeplan.views import Record, Shown, format_bytes, format_ranges
+from eeplan.views import Drawn, Record, format_bytes, format_ranges
 
 if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
     from eeplan.kv._routes import Routes
 
 
 @attrs.frozen(repr=False)
-class Transfer(Shown):
+class Transfer(Drawn):
     """Made by `Routes.bind`. Legs are computed for the rank that asks, and both ends get equal ones."""
 
     routes: "Routes"
@@ -95,6 +97,12 @@ class Transfer(Shown):
             for rank in range(self.routes.prefill.ranks)
             for group, edge, tokens, size in self._flow.loads(self._flow.out_of(rank))
         ]
+
+    def figure(self, token: int | None = None) -> "Figure":
+        """Who holds what, who sends how much to whom, and where `token` (by default the last) goes."""
+        from eeplan.kv._picture import of_transfer
+
+        return of_transfer(self, token)
 
     def _summary(self) -> str:
         return f"tokens {format_ranges(self.tokens)}, {format_bytes(self.total_bytes)}"

@@ -3,6 +3,7 @@
 import reprlib
 from bisect import bisect_left
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import attrs
 import numpy as np
@@ -13,7 +14,10 @@ from eeplan.errors import PlanError
 from eeplan.step._config import Config
 from eeplan.step._fields import boolean, wholes
 from eeplan.step._moe_comm import Choices, MoEComm
-from eeplan.views import Record, Shown, Table
+from eeplan.views import Drawn, Record, Shown, Table
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 @attrs.frozen
@@ -171,7 +175,7 @@ class CommRange:
 
 
 @attrs.frozen
-class CommRanges(Shown):
+class CommRanges(Drawn):
     """The `ranges` of one configuration, in order, from 0 tokens to its most."""
 
     config: Config
@@ -182,6 +186,12 @@ class CommRanges(Shown):
             {"first": r.tokens[0], "last": r.tokens[-1], "moe_comm": _name(r.moe_comm), "reason": r.reason}
             for r in self.ranges
         ]
+
+    def figure(self) -> "Figure":
+        """Each collective against the token count, with its reason."""
+        from eeplan.step._picture import of_ranges
+
+        return of_ranges(self)
 
     def _headline(self) -> str:
         return f"MoE collective by the busiest rank's tokens: {self.config.device.name}, ep={self.config.ep}"

@@ -1,5 +1,10 @@
-"""Tables and pictures of plain records, returned as values. Views know no planner."""
+"""Tables and pictures of plain records, returned as values. Views know no planner.
 
-from eeplan.views._table import Record, Shown, Table, format_bytes, format_ranges
+A planner describes its picture with the few values of `_panels`, and matplotlib loads only to draw one.
+"""
 
-__all__ = ["Record", "Shown", "Table", "format_bytes", "format_ranges"]
+from eeplan.views._shown import Drawn, Shown
+from eeplan.views._table import Record, Table
+from eeplan.views._text import format_bytes, format_ranges
+
+__all__ = ["Drawn", "Record", "Shown", "Table", "format_bytes", "format_ranges"]

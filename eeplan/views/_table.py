@@ -1,34 +1,13 @@
 """Records as text and as HTML."""
 
 import html
-import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
 import attrs
 
+from eeplan.views._text import format_bytes
+
 Record = dict[str, str | int | float | bool | None]
-
-
-def format_bytes(size: float) -> str:
-    """A byte count for people: '1.5 MiB'."""
-    for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
-        if abs(size) < 1024 or unit == "TiB":
-            break
-        size /= 1024
-    return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
-
-
-def format_ranges(numbers: Sequence[int]) -> str:
-    """Ascending numbers in brief: '0-30', '0-2,6', '3,7..47' for a regular step."""
-    if not numbers:
-        return "none"
-    first, last = numbers[0], numbers[-1]
-    if last - first == len(numbers) - 1:
-        return f"{first}-{last}" if last > first else str(first)
-    if len(numbers) > 3 and list(numbers) == list(range(first, last + 1, numbers[1] - first)):
-        return f"{first},{numbers[1]}..{last}"
-    runs = itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
-    return ",".join(format_ranges([number for _, number in run]) for _, run in runs)
 
 
 def _cell(column: str, value: object) -> str:
@@ -74,22 +53,3 @@ class Table:
         body = "".join(row("td", cells) for cells in self.rows)
         head = row("th", self.columns)
         return f"<p>{title}</p><table><thead>{head}</thead><tbody>{body}</tbody></table>{self._footer()}"
-
-
-class Shown:
-    """Base of plans: a headline and plain records give `print(plan)` and the Jupyter display."""
-
-    __slots__ = ()
-
-    def records(self) -> list[Record]:
-        """The plan as plain rows, ready for `pandas.DataFrame` or JSON."""
-        raise NotImplementedError
-
-    def _headline(self) -> str:
-        raise NotImplementedError
-
-    def __str__(self) -> str:
-        return str(Table.of(self.records(), self._headline()))
-
-    def _repr_html_(self) -> str:
-        return Table.of(self.records(), self._headline())._repr_html_()

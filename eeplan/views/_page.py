@@ -1,0 +1,124 @@
+"""Rows of panels, laid out down one figure."""
+
+import io
+import itertools
+import textwrap
+from collections.abc import Sequence
+from typing import Any
+
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+from matplotlib.text import Text
+
+from eeplan.views import _draw
+from eeplan.views._draw import COLOURS, FONT, LETTER, LINE
+from eeplan.views._panels import Grid, Lanes, Row
+from eeplan.views._text import printable
+
+WIDTH, MARGIN, GAP = 11.0, 0.15, 0.14
+
+
+class Page(Figure):
+    """A figure that Jupyter shows without pyplot. While it is filled, places are in inches down from its top."""
+
+    def _repr_png_(self) -> bytes:
+        file = io.BytesIO()
+        self.savefig(file, format="png", metadata={"Software": None})
+        return file.getvalue()
+
+
+def _lines(text: str, letters: int) -> list[str]:
+    lines = (printable(line, 4 * letters) for line in text.split("\n")[:8])
+    return [part for line in lines for part in textwrap.wrap(line, letters)]
+
+
+def _height(row: Row) -> float:
+    """Named lanes all get room for their text; numbered ones shrink."""
+    axes = [panel.y for panel in row.panels]
+    named = max(0.22 * min(len(axis.names), 100) for axis in axes)
+    lanes = max(axis.stop for axis in axes)
+    squares = any(isinstance(panel, Grid) and panel.flow and not panel.banded for panel in row.panels)
+    if all(isinstance(panel, Grid) for panel in row.panels):
+        return min(max(0.05 * lanes, 1.1), 2.0)
+    return max(named, 0.3) if named and not squares else min(max(0.2 * lanes, 1.1), 3.8 if squares else 3.2)
+
+
+def _margins(panel: Lanes | Grid) -> tuple[float, float]:
+    """The room that a panel's labels need to its left and right."""
+    letters = min(60, max(map(len, panel.y.names or [f"{panel.y.stop:,.0f}"])))
+    labels = LETTER * 1.1 * letters + 0.08 + 0.2 * bool(panel.y.label)
+    scale = 0.95 if isinstance(panel, Grid) and not panel.banded else 0
+    return labels * (panel.ticks == "left"), labels * (panel.ticks == "right") + scale
+
+
+def _panels(page: Page, row: Row, top: float) -> None:
+    margins, tall, height = [_margins(panel) for panel in row.panels], page.get_figheight(), _height(row)
+    free = WIDTH - 2 * MARGIN - sum(map(sum, margins)) - GAP * len(margins)
+    left = MARGIN
+    for panel, (before, after) in zip(row.panels, margins, strict=True):
+        width = free * panel.weight / sum(each.weight for each in row.panels)
+        axes = page.add_axes(((left + before) / WIDTH, 1 - (top + height) / tall, width / WIDTH, height / tall))
+        _draw.frame(axes, panel)
+        if isinstance(panel, Lanes):
+            _draw.lanes(axes, panel)
+        else:
+            (_draw.bands if panel.banded else _draw.grid)(axes, panel)
+        left += before + width + after + GAP
+
+
+def draw(title: str, rows: Sequence[Row]) -> Figure:
+    """The picture. The first line of `title` is its heading."""
+    first, _, rest = title.partition("\n")
+    texts: list[tuple[float, str, dict[str, Any]]] = []
+    top = MARGIN
+
+    def write(text: str, size: float, **style: Any) -> None:
+        nonlocal top
+        if lines := _lines(text, int((WIDTH - 2 * MARGIN) / LETTER * FONT / size / (1.15 if style else 1))):
+            texts.append((top, "\n".join(lines), {"fontsize": size, **style}))
+            top += len(lines) * LINE * size / FONT + 0.04
+
+    write(first, 12, weight="bold")
+    write(rest, 10)
+    tops, keys = [], []
+    for row in rows:
+        top += 0.14
+        write(row.heading, 9.5, weight="bold")
+        if row.panels:
+            top += 0.05 + 0.2 * any(panel.title for panel in row.panels)
+            tops.append((row, top))
+            top += _height(row) + 0.25 + 0.18 * any(panel.x.label for panel in row.panels)
+        if row.key:
+            keys.append((row.key, top))
+            top += 0.23
+        write("\n".join(row.notes), 9)
+
+    tall = top + MARGIN
+    page = Page((WIDTH, tall), dpi=100, layout="none")
+    for number, (top, text, style) in enumerate(texts):
+        put = page.suptitle if number == 0 else page.text
+        put(x=MARGIN / WIDTH, y=1 - top / tall, **{"s" if number else "t": text}, ha="left", va="top", **style)
+    for row, top in tops:
+        _panels(page, row, top)
+    for key, top in keys:
+        handles = [Patch(color=COLOURS[tone], label=label) for tone, label in key]
+        corner = MARGIN / WIDTH, 1 - top / tall
+        flush = {"frameon": False, "borderaxespad": 0, "borderpad": 0, "handlelength": 1}
+        page.legend(handles=handles, loc="upper left", bbox_to_anchor=corner, ncols=len(key), fontsize=9, **flush)
+    return _literal(page)
+
+
+def draw_text(text: str) -> Figure:
+    """Lines of text as they stand: the picture of a table."""
+    lines = [printable(line, 200) for line in itertools.islice(text.split("\n"), 200)]
+    width, height = 2 * MARGIN + 0.076 * max(map(len, lines)), 2 * MARGIN + 0.17 * len(lines)
+    page = Page((width, height), dpi=100, layout="none")
+    page.text(MARGIN / width, 0.5, "\n".join(lines), family="monospace", fontsize=9, va="center", linespacing=1.3)
+    return _literal(page)
+
+
+def _literal(page: Page) -> Page:
+    """A name with `$` or `_` in it is not a formula."""
+    for text in page.findobj(Text):
+        text.set(parse_math=False, usetex=False)
+    return page

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test test-vllm lint
 
 # Plan a DeepSeek-V3 transfer, then move a small one between local processes.
 demo: .venv/demo-ready
@@ -11,6 +11,10 @@ demo: .venv/demo-ready
 
 test: lint
 	$(BIN)/pytest -q
+
+# SmolLM2 on real vLLM servers. The first run downloads a few GB into .cache/.
+test-vllm: .venv/dev-ready
+	tests/vllm/run
 
 lint: .venv/dev-ready
 	$(BIN)/ruff check .

@@ -1,0 +1,251 @@
+"""A vLLM engine in miniature: the wheel's own scheduler, cache planner and connector factory, around a toy model.
+
+The toy writes a number into every cell that depends on the layer, the head and all tokens so far. Before each
+forward it asserts that the cells it would attend to hold theirs, so a request that finishes had the right cache.
+"""
+
+import hashlib
+import itertools
+import json
+import pickle
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
+from types import SimpleNamespace
+
+import torch
+import torch.distributed as dist
+
+from eeexec.groups import Group
+from tests.vllm import official
+from tests.vllm.servers import TO_PREFILL, transfer_config
+
+MAX_TOKENS, BLOCKS = 256, 200
+_ids = itertools.count()
+
+
+class Settings(SimpleNamespace):
+    """What is not set is off."""
+
+    def __getattr__(self, name):
+        if name.startswith("__"):
+            raise AttributeError(name)
+
+
+def vllm(module):
+    return import_module(f"vllm.{module}")
+
+
+def configure(role, tp=1, pp=1, dcp=1, interleave=1, block_size=16, heads=4, order="LBNHC", **options):
+    prefix_caching, policy = options.pop("prefix_caching", True), options.pop("policy", "recompute")
+    name, lookahead = options.pop("name", "toy"), options.pop("lookahead", 0)
+    transfer = transfer_config(role, **options) | {"kv_load_failure_policy": policy}
+    return Settings(
+        kv_transfer_config=vllm("config.kv_transfer").KVTransferConfig(**transfer),
+        model_config=Settings(max_model_len=MAX_TOKENS, served_model_name=name, get_total_num_kv_heads=lambda: heads),
+        parallel_config=Settings(
+            tensor_parallel_size=tp, pipeline_parallel_size=pp, decode_context_parallel_size=dcp,
+            prefill_context_parallel_size=1, cp_kv_cache_interleave_size=interleave, data_parallel_size=1,
+            data_parallel_index=0,
+        ),
+        cache_config=Settings(
+            block_size=block_size, cache_dtype="auto", enable_prefix_caching=prefix_caching, num_gpu_blocks=BLOCKS,
+            num_gpu_blocks_override=BLOCKS, mamba_cache_mode="align" if prefix_caching else "none",
+            get_resolved_kv_cache_layout=lambda: vllm("v1.kv_cache_layout").KVCacheLayout[order],
+        ),
+        scheduler_config=Settings(
+            max_num_seqs=16, max_num_batched_tokens=128, policy="fcfs", watermark=0, prefill_schedule_interval=1,
+            enable_chunked_prefill=True, long_prefill_token_threshold=0,
+        ),
+        compilation_config=Settings(static_forward_context={}),
+        ec_manager_config=Settings(get_encoder_cache_manager_obj=lambda: None),
+        observability_config=Settings(per_request_spec_decode_metrics="none"),
+        aux_output_config=Settings(), attention_config=Settings(), device_config=Settings(device_type="cpu"),
+        max_concurrent_batches=1, max_in_flight_tokens=128, num_speculative_tokens=0, num_lookahead_tokens=0,
+        num_prefill_lookahead_tokens=lookahead, num_hash_lookahead_tokens=0,
+    )  # fmt: skip
+
+
+def spec_of(kind, config):
+    specs, cache = vllm("v1.kv_cache_interface"), config.cache_config
+    heads = max(1, config.model_config.get_total_num_kv_heads() // config.parallel_config.tensor_parallel_size)
+    page = {"block_size": cache.block_size, "num_kv_heads": heads, "head_size": 2, "dtype": torch.float32}
+    if kind == "state":
+        size = cache.block_size if cache.enable_prefix_caching else MAX_TOKENS
+        return specs.MambaSpec(
+            size, ((8,),), (torch.float32,), cache.block_size * heads * 16, mamba_cache_mode=cache.mamba_cache_mode
+        )
+    if kind == "sliding":
+        return specs.SlidingWindowSpec(**page, sliding_window=33)
+    if kind == "mla":
+        return specs.MLAAttentionSpec(**page | {"num_kv_heads": 1, "max_tp_shards": 1})
+    return specs.FullAttentionSpec(**page)
+
+
+def layer(backend, **attributes):
+    return SimpleNamespace(get_attn_backend=lambda: SimpleNamespace(get_name=lambda: backend), **attributes)
+
+
+def cells(tokens, number, head):
+    sums = itertools.accumulate(tokens, lambda total, token: (total * 31 + token) % 65_521)
+    return torch.tensor(list(sums)) * 128.0 + number * 8 + head + 1
+
+
+class Rank:
+    def __init__(self, config, cache_config, rank):
+        self.config, self.cache_config = config, cache_config
+        self.stage, self.tp_rank = divmod(rank, config.parallel_config.tensor_parallel_size)
+        self.memory = torch.zeros(cache_config.kv_cache_tensors[0].size, dtype=torch.int8)
+        self.tensors, self.places = {}, {}
+        for table, group in enumerate(cache_config.kv_cache_groups):
+            self.places |= dict.fromkeys(group.layer_names, (table, group.kv_cache_spec))
+        for tensor in cache_config.kv_cache_tensors:
+            spec, order = self.places[tensor.layers[0]][1], config.cache_config.get_resolved_kv_cache_layout()
+            views = vllm("v1.kv_cache_interface").create_kv_cache_views(self.memory, spec, BLOCKS, order, tensor)
+            self.tensors.update(zip(tensor.layers, views, strict=True))
+        factory = vllm("distributed.kv_transfer.kv_connector.factory")
+        role = factory.KVConnectorRole.WORKER
+        self.connector = factory.KVConnectorFactory.create_connector(config, role, cache_config)
+
+    def register(self, store):
+        parallel = self.config.parallel_config
+        for axis, other, rank, size in (
+            ("tp", self.stage, self.tp_rank, parallel.tensor_parallel_size),
+            ("pp", self.tp_rank, self.stage, parallel.pipeline_parallel_size),
+            ("pcp", 0, 0, 1),
+        ):
+            group = Group(store, f"{axis}{other}", rank, size).process_group if size > 1 else None
+            setattr(official.groups, axis, SimpleNamespace(world_size=size, rank_in_group=rank, cpu_group=group))
+        self.connector.register_kv_caches(self.tensors)
+
+    def forward(self, tokens, start, stop, tables):
+        parallel = self.config.parallel_config
+        tp, dcp = parallel.tensor_parallel_size, parallel.decode_context_parallel_size
+        for name, tensor in self.tensors.items():
+            number, (table, spec) = int(name.split(".")[2]), self.places[name]
+            table, size = torch.tensor(tables[table]), spec.block_size
+            if not hasattr(spec, "num_kv_heads"):
+                states, values = tensor.view(torch.float32), cells(tokens, number, self.tp_rank)
+                assert not start or (states[table[(start - 1) // size]] == values[start - 1]).all(), name
+                states[table[(stop - 1) // size]] = values[stop - 1]
+                continue
+            stripe = parallel.cp_kv_cache_interleave_size
+            at = torch.arange(max(0, start + 1 - (spec.sliding_window or MAX_TOKENS)), stop)
+            at = at[at // stripe % dcp == self.tp_rank % dcp]
+            local, old = at // (stripe * dcp) * stripe + at % stripe, at < start
+            blocks, offsets = table[local // size], local % size
+            first = self.tp_rank * (spec.max_tp_shards or self.config.model_config.get_total_num_kv_heads()) // tp
+            for head in range(spec.num_kv_heads):
+                values = cells(tokens, number, first + head)[at, None]
+                assert (tensor[blocks[old], head, offsets[old]] == values[old]).all(), f"{name}, head {first + head}"
+                tensor[blocks[~old], head, offsets[~old]] = values[~old]
+
+    def exchange(self, step):
+        """What vLLM's model runners do with a connector after each forward."""
+        self.connector.bind_connector_metadata(pickle.loads(pickle.dumps(step.kv_connector_metadata)))
+        self.connector.start_load_kv(None)
+        self.connector.wait_for_save()
+        results = vars(self.connector.get_transfer_results(step.finished_req_ids))
+        invalid = self.connector.get_block_ids_with_load_errors()
+        self.connector.clear_connector_metadata()
+        return vllm("v1.outputs").KVConnectorOutput(**results, invalid_block_ids=invalid)
+
+
+class Engine:
+    """`kinds` names each layer's cache. `computed` counts, by request, the prompt tokens that the toy ran."""
+
+    def __init__(self, role, kinds=("full",) * 4, **options):
+        self.config = config = configure(role, **options)
+        planning, utils = vllm("v1.core.kv_cache_planning"), vllm("v1.core.kv_cache_utils")
+        tp, pp = config.parallel_config.tensor_parallel_size, config.parallel_config.pipeline_parallel_size
+        named = [(f"model.layers.{n}.attn", spec_of(kind, config)) for n, kind in enumerate(kinds)]
+        config.compilation_config.static_forward_context = {name: layer("FLASH_ATTN") for name, _ in named}
+        specs = [dict(named[len(named) * s // pp : len(named) * (s + 1) // pp]) for s in range(pp) for _ in range(tp)]
+        groups = planning.get_global_kv_cache_groups(config, specs)
+        caches = planning.get_kv_cache_configs(config, specs, [1 << 30] * len(specs), groups)
+        self.ranks = [Rank(config, cache, rank) for rank, cache in enumerate(caches)]
+        with ThreadPoolExecutor(len(caches)) as pool:
+            list(pool.map(Rank.register, self.ranks, itertools.repeat(dist.HashStore())))
+        cache = utils.generate_scheduler_kv_cache_config(caches)
+        sizes = utils.resolve_kv_cache_block_sizes(cache, config)
+        self.scheduler = vllm("v1.core.sched.scheduler").Scheduler(config, cache, Grammars(), *sizes)
+        self.shake_hands()
+        self._aggregator = vllm("distributed.kv_transfer.kv_connector.utils").KVOutputAggregator(len(caches))
+        utils.init_none_hash(_sha256)
+        self._hasher = utils.get_request_block_hasher(sizes[1], _sha256, 0)
+        self.computed, self.params = Counter(), {}
+
+    def shake_hands(self):
+        told = {(rank.stage, rank.tp_rank): rank.connector.get_handshake_metadata() for rank in self.ranks}
+        self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(pickle.loads(pickle.dumps(told)))
+
+    def close(self):
+        for rank in self.ranks:
+            rank.connector.shutdown()
+
+    def add(self, prompt, params=None, max_tokens=3, logprobs=False, **fields):
+        sampling = Settings(max_tokens=max_tokens, min_tokens=0, skip_reading_prefix_cache=logprobs)
+        sampling.extra_args = {"kv_transfer_params": json.loads(json.dumps(params))}
+        request = vllm("v1.request").Request(
+            f"r{next(_ids)}", list(prompt), sampling, None, block_hasher=self._hasher, **fields
+        )
+        self.scheduler.add_request(request)
+        if request.abort_immediately:
+            self.abort(request)
+        return request
+
+    def abort(self, request):
+        self.scheduler.finish_requests(request.request_id, type(request.status).FINISHED_ABORTED)
+
+    def step(self):
+        step, sampled = self.scheduler.schedule(), {}
+        for request_id, count in step.num_scheduled_tokens.items():
+            request = self.scheduler.requests[request_id]
+            start, stop = request.num_computed_tokens - count, request.num_computed_tokens
+            tables = self.scheduler.kv_cache_manager.get_block_ids(request_id)
+            for rank in self.ranks:
+                rank.forward(request.all_token_ids, start, stop, tables)
+            self.computed[request] += max(0, min(stop, request.num_prompt_tokens) - start)
+            sampled[request_id] = [7] * (stop == request.num_tokens)
+        rows = list(sampled), dict(zip(sampled, itertools.count())), list(sampled.values())
+        make = vllm("v1.outputs").ModelRunnerOutput
+        output = self._aggregator.aggregate([make(*rows, kv_connector_output=r.exchange(step)) for r in self.ranks])
+        for outputs in self.scheduler.update_from_output(step, output).values():
+            self.params |= {out.request_id: getattr(out, "kv_transfer_params", None) for out in outputs.outputs}
+
+    def run(self, until=None):
+        """Step until every request has ended and every block is free, or `until()`."""
+        deadline = time.monotonic() + 60
+        while not (until() if until else not self.scheduler.has_requests()):
+            assert time.monotonic() < deadline, f"still has {self.scheduler.requests}"
+            self.step()
+            time.sleep(0.002)
+        assert until or not self.used
+
+    @property
+    def used(self):
+        return self.scheduler.kv_cache_manager.usage
+
+    def offer(self, prompt, **fields):
+        """What a proxy gets from prefill. The blocks are held when it returns."""
+        request = self.add(prompt, TO_PREFILL, 1, **fields)
+        self.run(request.is_finished)
+        self.step()
+        return self.params[request.request_id]
+
+    def serve(self, prompt, params=None, **fields):
+        """The number of prompt tokens that it computed."""
+        request = self.add(prompt, params, **fields)
+        self.run()
+        assert request.status.name == "FINISHED_LENGTH_CAPPED"
+        return self.computed[request]
+
+
+class Grammars(Settings):
+    def accept_tokens(self, *_):
+        return True
+
+
+def _sha256(value):
+    return hashlib.sha256(repr(value).encode()).digest()

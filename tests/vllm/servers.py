@@ -1,0 +1,129 @@
+"""Real vLLM servers on loopback, and the two requests that vLLM's disaggregation proxies make."""
+
+import contextlib
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import time
+import urllib.request
+from pathlib import Path
+
+ENVIRONMENT = {
+    "PYTHONPATH": str(Path(__file__).parents[2]),
+    "VLLM_TARGET_DEVICE": "cpu",
+    "VLLM_CPU_KVCACHE_SPACE": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "OMP_NUM_THREADS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_OFFLINE": "1",
+    "VLLM_SERVER_DEV_MODE": "1",  # for /sleep and /wake_up
+}
+TO_PREFILL = {"do_remote_decode": True, "do_remote_prefill": False} | dict.fromkeys(
+    ("remote_engine_id", "remote_block_ids", "remote_host", "remote_port")
+)
+_direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def transfer_config(role, **extra):
+    return {
+        "kv_connector": "EeplanConnector",
+        "kv_connector_module_path": "eeexec.frameworks.vllm.connector",
+        "kv_role": role,
+        "kv_load_failure_policy": "recompute",
+        "kv_connector_extra_config": extra,
+    }
+
+
+def connector(role, **extra):
+    return "--kv-transfer-config", json.dumps(transfer_config(role, **extra))
+
+
+def until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"not true after {seconds} s")
+        time.sleep(0.2)
+
+
+class Server(contextlib.AbstractContextManager):
+    """It starts in the background; the first request waits for it."""
+
+    def __init__(self, log, model, *flags):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        self.url, self.log, self._up = f"http://127.0.0.1:{port}", log, False
+        command = [os.environ["EEPLAN_VLLM_PYTHON"], "-m", "vllm.entrypoints.cli.main", "serve", str(model)]
+        command += ["--host=127.0.0.1", f"--port={port}", "--served-model-name=model", "--enforce-eager"]
+        # In float32, rounding does not decide between near ties, however a prompt is batched.
+        command += ["--dtype=float32", "--max-model-len=1024", "--max-num-batched-tokens=1024", "--max-num-seqs=8"]
+        with log.open("w") as out:
+            self._process = subprocess.Popen(
+                [*command, *flags], env=os.environ | ENVIRONMENT, stdout=out, stderr=out, start_new_session=True
+            )
+
+    def kill(self):
+        if self._process.returncode is None:
+            os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+
+    def __exit__(self, *_):
+        self.kill()
+
+    def _healthy(self):
+        if self._process.poll() is not None:
+            raise RuntimeError(f"the server ended; {self.log} says:\n{self.log.read_text()[-4000:]}")
+        with contextlib.suppress(OSError):
+            _direct.open(f"{self.url}/health", timeout=10).close()
+            self._up = True
+        return self._up
+
+    def _open(self, path, body):
+        until(lambda: self._up or self._healthy(), 900)
+        data = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(self.url + path, data, {"Content-Type": "application/json"})
+        return _direct.open(request, timeout=300)
+
+    def call(self, path, body=None):
+        with self._open(path, body) as response:
+            return response.read().decode()
+
+    def complete(self, prompt, params=None, **options):
+        body = {"model": "model", "prompt": prompt, "temperature": 0, "max_tokens": 10, "return_token_ids": True}
+        return json.loads(self.call("/v1/completions", body | {"kv_transfer_params": params} | options))
+
+    def hang_up(self, prompt, params):
+        """Start a long streamed completion, and close the connection while it has blocks."""
+        body = {"model": "model", "prompt": prompt, "stream": True, "max_tokens": 800, "ignore_eos": True}
+        with self._open("/v1/completions", body | {"kv_transfer_params": params}):
+            until(lambda: self.metric("kv_cache_usage_perc") > 0)
+
+    def offer(self, prompt):
+        return self.complete(prompt, TO_PREFILL, max_tokens=1)["kv_transfer_params"]
+
+    def text(self, prompt, params=None):
+        return self.complete(prompt, params)["choices"][0]["text"]
+
+    def metric(self, name):
+        return sum(map(float, re.findall(rf"^vllm:{name}\S* (\S+)$", self.call("/metrics"), re.MULTILINE)))
+
+    @contextlib.contextmanager
+    def counting(self):
+        """vLLM's own count of the prompt tokens in the block, by where their cache came from."""
+        sources = {"computed": "local_compute", "cached": "local_cache_hit", "fetched": "external_kv_transfer"}
+
+        def read():
+            return {key: self.metric(rf'prompt_tokens_by_source_total\S*source="{v}"') for key, v in sources.items()}
+
+        before, counts = read(), {}
+        yield counts
+        counts.update({key: value - before[key] for key, value in read().items()})
+
+    def wait_until_empty(self, seconds=60):
+        until(lambda: self.metric("kv_cache_usage_perc") == 0, seconds)

@@ -1,0 +1,265 @@
+"""The connector under vLLM's own scheduler, with real senders and receivers. `engine.py` checks every cell."""
+
+import copy
+import socket
+
+import pytest
+
+from eeplan import PlanError
+from tests.vllm.servers import TO_PREFILL
+
+PROMPT = list(range(100, 171))
+FULL, MLA = ("full",) * 4, ("mla",) * 4
+SLIDING, STATE = ("full", "sliding") * 2, ("full", "state") * 2
+UNCACHED = {"prefix_caching": False}
+
+
+@pytest.fixture
+def pair(start):
+    return lambda kinds=FULL, prefill={}, decode={}: (
+        start("kv_producer", kinds, **prefill),
+        start("kv_consumer", kinds, **decode),
+    )
+
+
+def fetching(request):
+    return request.status.name == "WAITING_FOR_REMOTE_KVS"
+
+
+@pytest.mark.parametrize(
+    ("kinds", "prefill", "decode"),
+    [
+        (FULL, {"block_size": 32}, {"block_size": 8}),
+        (FULL, {"tp": 2}, {"pp": 3, "block_size": 24}),
+        (FULL, {"tp": 3, "heads": 6, "order": "LBHNC"}, {"tp": 2, "heads": 6, "order": "BLNHC"}),
+        (FULL, {"pp": 2, "tp": 2, "heads": 2}, {"tp": 4, "heads": 2}),
+        (FULL, {"tp": 4, "dcp": 2, "heads": 2}, {"pp": 2, "heads": 2}),
+        (MLA, {"tp": 3}, {"tp": 2, "dcp": 2, "interleave": 4, "block_size": 8}),
+        (SLIDING, {"tp": 2, "block_size": 8}, {"pp": 2, **UNCACHED}),
+        (STATE, {"tp": 2}, {"tp": 2, "pp": 2, "block_size": 8}),
+        (STATE, UNCACHED, {}),
+    ],
+    ids=str,
+)
+def test_decode_computes_only_the_last_prompt_token_and_prefill_frees_its_blocks(pair, kinds, prefill, decode):
+    prefill, decode = pair(kinds, prefill, decode)
+    for prompt in (PROMPT, range(200), range(300, 364), [5, 6]):
+        offer = prefill.offer(prompt)
+        assert prefill.used
+        assert decode.serve(prompt, offer) == 1
+        prefill.run()
+
+
+def test_the_toy_notices_a_wrong_cell(pair):
+    prefill, decode = pair()
+    offer = prefill.offer(PROMPT)
+    prefill.ranks[0].tensors["model.layers.2.attn"][offer["remote_block_ids"][0][1], 3, 5, 0] += 1
+    with pytest.raises(AssertionError, match=r"layers\.2\.attn, head 3"):
+        decode.serve(PROMPT, offer)
+
+
+@pytest.mark.parametrize("kinds", [FULL, STATE])
+def test_a_prefix_hit_leaves_its_blocks_unread(pair, kinds):
+    prefill, decode = pair(kinds, {"block_size": 8})
+    decode.serve(PROMPT[:40])
+    offer = prefill.offer(PROMPT)
+    first = prefill.ranks[0].tensors["model.layers.0.attn"]
+    first[offer["remote_block_ids"][prefill.ranks[0].places["model.layers.0.attn"][0]][:4]] = -1
+    assert decode.serve(PROMPT, offer) == 1
+    prefill.run()
+    assert decode.serve(PROMPT[:66]) < 66 or kinds is STATE  # What was fetched is cached too.
+
+
+def test_a_request_that_needs_nothing_releases_prefill(pair, caplog):
+    prefill, decode = pair(FULL, {"tp": 2, "pp": 2}, {"tp": 2})
+    assert decode.serve(PROMPT, prefill.offer(PROMPT), logprobs=True) == len(PROMPT)
+    prefill.run()
+    assert not caplog.records
+
+
+def test_a_drafters_lookahead_is_left_to_decode(pair):
+    prefill, decode = pair(FULL, {"lookahead": 4}, {"lookahead": 4})
+    assert decode.serve(PROMPT, prefill.offer(PROMPT)) == 3
+
+
+def test_concurrent_requests_from_prefills_of_two_layouts(start):
+    prefills = start("kv_producer", tp=2), start("kv_producer", pp=2, block_size=32)
+    decode = start("kv_consumer", tp=4, block_size=8)
+    prompts = [range(n, 30 + 9 * n) for n in range(10)]
+    offers = [prefills[n % 2].offer(prompt) for n, prompt in enumerate(prompts)]
+    requests = list(map(decode.add, prompts, offers))
+    for engine in (decode, *prefills):
+        engine.run()
+    assert [decode.computed[request] for request in requests] == [1] * 10
+
+
+@pytest.mark.parametrize("kinds", [FULL, STATE])
+def test_one_engine_can_take_an_offer_and_make_one(start, kinds):
+    first, second, third = (start("kv_both", kinds) for _ in range(3))
+    request = second.add(PROMPT, first.offer(PROMPT) | {"do_remote_decode": True}, 1)
+    second.run(request.is_finished)
+    second.step()
+    assert third.serve(PROMPT, second.params[request.request_id]) == 1
+
+
+@pytest.mark.parametrize(
+    ("kinds", "options", "computed"),
+    [
+        (FULL, {}, 71 - 32),
+        (MLA, {"tp": 2, "dcp": 2}, 71 - 32),
+        (STATE, {}, 71 - 32),
+        (("state",) * 2, {}, 71 - 32),
+        (("sliding",) * 2, UNCACHED, 71),
+    ],
+    ids=str,
+)
+def test_what_a_dead_rank_owed_is_recomputed_after_the_prefix_hit(pair, caplog, kinds, options, computed):
+    prefill, decode = pair(kinds, {"pp": 2}, {"pp": 2, "timeout": 0.5, **options})
+    decode.serve(PROMPT[:40])
+    offer = prefill.offer(PROMPT)
+    prefill.ranks[1].connector.shutdown()
+    with socket.socket() as dead:  # It keeps the port from anyone else, and refuses connections.
+        dead.bind(("127.0.0.1", 0))
+        offer["eeplan"]["senders"][1] = dead.getsockname()
+        assert decode.serve(PROMPT, offer) == computed
+    assert "did not get its KV cache" in caplog.text
+
+
+def test_the_fail_policy_ends_the_request_and_frees_its_blocks(pair, caplog):
+    prefill, decode = pair(FULL, {"name": "other"}, {"tp": 2, "policy": "fail"})
+    request = decode.add(PROMPT, prefill.offer(PROMPT))
+    decode.run()
+    assert request.status.name == "FINISHED_ERROR"
+    assert "disagree on model_id" in caplog.text
+
+
+def test_an_offer_expires_and_a_late_decode_recomputes(pair, caplog):
+    prefill, decode = pair(FULL, {"tp": 2, "hold_timeout": 0.1})
+    offer = prefill.offer(PROMPT)
+    prefill.run()
+    assert "no decode rank fetched it" in caplog.text
+    assert decode.serve(PROMPT, offer) == len(PROMPT)
+
+
+@pytest.mark.parametrize("when", ["rejected", "queued", "fetching"])
+def test_an_abort_on_decode_frees_both_sides(pair, caplog, when):
+    prefill, decode = pair(MLA, {"tp": 2, "pp": 2}, {"pp": 2})
+    request = prefill.add(PROMPT, TO_PREFILL, 1)
+    prefill.run(request.is_finished)  # Its ranks hold nothing until its next step, so a fetch must wait.
+    offer = prefill.params[request.request_id]
+    if when == "rejected":
+        decode.add([0], offer, abort_immediately=True)
+    else:
+        request = decode.add(PROMPT, offer)
+        decode.run(lambda: when == "queued" or fetching(request))
+        decode.abort(request)
+    decode.run()
+    prefill.run()
+    assert when == "fetching" or not caplog.records
+
+
+def test_an_abort_on_prefill_makes_no_offer(start):
+    prefill = start("kv_producer")
+    request = prefill.add(range(200), TO_PREFILL, 1)
+    prefill.step()
+    assert prefill.used
+    prefill.abort(request)
+    assert not prefill.used
+
+
+def test_both_sides_sleep_and_wake(pair, caplog):
+    engines = prefill, decode = pair(FULL, {"tp": 2}, {"pp": 2})
+    assert decode.serve(PROMPT, prefill.offer(PROMPT)) == 1
+    prefill.run()
+    for engine in engines:
+        assert engine.scheduler.reset_prefix_cache(reset_connector=True)
+        for rank in engine.ranks * 2:  # Twice does no harm.
+            rank.connector.unregister_kv_caches()
+            rank.memory.zero_()
+    for rank in decode.ranks * 2:
+        rank.connector.restore_kv_caches()
+    assert decode.serve(range(50), prefill.offer(range(50))) == 50
+    assert "unregistered" in caplog.text
+    for rank in prefill.ranks:
+        rank.connector.restore_kv_caches()
+    for engine in engines:
+        engine.shake_hands()
+    assert decode.serve(PROMPT, prefill.offer(PROMPT)) == 1
+    prefill.run()
+
+
+def test_an_offer_for_another_prompt_is_released_not_used(pair, caplog):
+    prefill, decode = pair()
+    for prompt in ([1, *PROMPT[1:]], PROMPT[:10]):
+        assert decode.serve(prompt, prefill.offer(PROMPT)) == len(prompt)
+        prefill.run()
+    assert caplog.text.count("for another prompt") == 2
+
+
+def test_an_offer_serves_one_request_whose_prompt_may_be_longer(pair, caplog):
+    prefill, decode = pair(FULL, {}, UNCACHED)
+    offer = prefill.offer(PROMPT[:50])
+    assert [decode.serve(PROMPT, offer) for _ in range(2)] == [21, 71]
+    assert "used before" in caplog.text
+
+
+def test_a_request_for_the_other_role_is_computed(pair, caplog):
+    prefill, decode = pair()
+    assert decode.offer(PROMPT) is None
+    assert prefill.serve(PROMPT, {"do_remote_prefill": True}) == len(PROMPT)
+    assert "this is a kv_consumer" in caplog.text and "reached a kv_producer" in caplog.text
+
+
+def test_spoilt_params_never_stop_the_engine(pair, caplog):
+    prefill, decode = pair(FULL, {}, UNCACHED)
+    good = prefill.offer(PROMPT[:20])
+    paths = [("remote_block_ids",), ("remote_block_ids", 0), ("remote_num_tokens",), ("eeplan",)]
+    paths += [("eeplan", key) for key in ("version", "name", "prompt", "layout", "senders")]
+    paths += [("eeplan", "senders", 0), ("eeplan", "senders", 0, 1), ("remote_block_ids", 0, 0)]
+    for *parents, key in paths:
+        for value in (None, -1, 2**70, 1.5, "", "{}", "[" * 5000, [], [[]], [None], {}, {"a": 1}):
+            params = place = copy.deepcopy(good)
+            for parent in parents:
+                place = place[parent]
+            place[key] = value
+            caplog.clear()
+            assert decode.serve(PROMPT[:20], params, max_tokens=1) == 20
+            assert "cannot use its kv_transfer_params" in caplog.text
+    assert decode.serve(PROMPT[:20], good) == 1
+
+
+def test_a_block_that_prefill_lacks_is_recomputed(pair, caplog):
+    prefill, decode = pair()
+    offer = prefill.offer(PROMPT)
+    offer["remote_block_ids"][0][2] = 10**6
+    assert decode.serve(PROMPT, offer) == len(PROMPT)
+    assert "names block 1000000" in caplog.text
+    prefill.run()
+
+
+def test_a_sliding_window_is_not_fetched_into_a_prefix_cache(start):
+    with pytest.raises(PlanError, match="--no-enable-prefix-caching"):
+        start("kv_consumer", SLIDING)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"transprot": "nixl"}, "did you mean 'transport'"),
+        ({"transport": "rdma"}, "transport='rdma'"),
+        ({"timeout": 0}, "timeout=0"),
+        ({"hold_timeout": "1"}, "hold_timeout='1'"),
+        ({"port": 70_000}, "port=70000"),
+        ({"push": "yes"}, "push='yes'"),
+        ({"staging_bytes": 1}, "staging_bytes=1"),
+    ],
+)
+def test_bad_options_are_refused_at_start(start, options, message):
+    with pytest.raises(PlanError, match=message):
+        start("kv_consumer", **options)
+
+
+def test_a_fixed_port_is_in_the_offer(start):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    assert start("kv_producer", port=port).offer(PROMPT)["remote_port"] == port

@@ -1,0 +1,113 @@
+"""The connector against the official wheel's base class, specs and factory."""
+
+import abc
+import inspect
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from eeexec.frameworks import TESTED_WITH, InterfaceError
+from eeexec.frameworks.vllm import connector
+from tests import peers
+from tests.vllm.engine import configure, layer, vllm
+
+FIRST = "model.layers.0.attn"
+
+
+@pytest.fixture
+def base(wheel):
+    return vllm("distributed.kv_transfer.kv_connector.v1.base")
+
+
+def test_vllms_factory_finds_a_complete_connector(base):
+    factory = vllm("distributed.kv_transfer.kv_connector.factory").KVConnectorFactory
+    config = configure("kv_both").kv_transfer_config
+    found = factory.get_connector_class(config)
+    assert found is connector.EeplanConnector
+    assert issubclass(found, base.KVConnectorBase_V1) and not inspect.isabstract(found)
+    assert factory.supports_hma_config(config) and found.supports_sleep_mode(config)
+    assert peers.VERSIONS["vllm"] in TESTED_WITH["vllm"]
+
+
+def test_every_public_method_is_one_of_vllms_hooks(base):
+    hooks = {*dir(base.KVConnectorBase_V1), *dir(base.SupportsHMA)}
+    assert {name for name in dir(connector.EeplanConnector) if not name.startswith("_")} <= hooks
+
+
+def changed(base, monkeypatch, without=(), **members):
+    kept = {k: v for k, v in vars(base.KVConnectorBase_V1).items() if k not in without and not k.startswith("_abc")}
+    monkeypatch.setattr(base, "KVConnectorBase_V1", abc.ABCMeta("KVConnectorBase_V1", (), kept | members))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"without": ["get_transfer_results"]}, "has no get_transfer_results"),
+        ({"request_finished": lambda self, request, tables: None}, "request_finished takes request, tables"),
+        ({"warm_up": abc.abstractmethod(lambda self: None)}, "must define warm_up"),
+        ({"__init__": lambda self, vllm_config, role: None}, "does not take kv_cache_config"),
+    ],
+)
+def test_another_base_class_is_named(base, monkeypatch, change, message):
+    changed(base, monkeypatch, **change)
+    with pytest.raises(InterfaceError, match=f"{message}.*0.33.0"):
+        connector.EeplanConnector  # noqa: B018
+
+
+def test_without_sleep_hooks_only_a_transport_that_registers_nothing_may_sleep(base, monkeypatch):
+    changed(base, monkeypatch, ["unregister_kv_caches", "restore_kv_caches"])
+
+    def make(transport):
+        config = configure("kv_both", transport=transport)
+        config.model_config.enable_sleep_mode = True
+        return connector.EeplanConnector(config, base.KVConnectorRole.WORKER, SimpleNamespace(kv_cache_groups=[]))
+
+    assert make("torch").role is base.KVConnectorRole.WORKER
+    with pytest.raises(InterfaceError, match="of a sleep, which nixl must know"):
+        make("nixl")
+
+
+def respec(rank, kind="FullAttentionSpec", **fields):
+    group = rank.cache_config.kv_cache_groups[0]
+    shared = {name: getattr(group.kv_cache_spec, name) for name in ("block_size", "num_kv_heads", "head_size", "dtype")}
+    group.kv_cache_spec = getattr(vllm("v1.kv_cache_interface"), kind)(**shared, **fields)
+
+
+def backend(rank, name, **attributes):
+    rank.config.compilation_config.static_forward_context[FIRST] = layer(name, **attributes)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda rank: respec(rank, "ChunkedLocalAttentionSpec", attention_chunk_size=8), "--disable-hybrid"),
+        (lambda rank: respec(rank, "SinkFullAttentionSpec"), "has a SinkFullAttentionSpec"),
+        (lambda rank: respec(rank, state_content_bytes=20), "packed or compressed"),
+        (lambda rank: respec(rank, tokens_per_state=4), "packed or compressed"),
+        (lambda rank: backend(rank, "ROCM_ATTN"), "has ROCM_ATTN pages"),
+        (lambda rank: backend(rank, "CPU_ATTN", isa="amx"), "for amx kernels"),
+        (lambda rank: rank.tensors.update({FIRST: (torch.zeros(1), torch.zeros(1))}), "is not one"),
+        (lambda rank: delattr(rank.cache_config, "kv_cache_groups"), "no attribute 'kv_cache_groups'"),
+    ],
+)
+def test_a_cache_that_could_be_misread_is_refused(start, spoil, message):
+    (rank,) = start("kv_both").ranks
+    spoil(rank)
+    with pytest.raises(InterfaceError, match=message):
+        rank.register(None)
+
+
+def test_the_back_ends_that_it_accepts_are_the_wheels():
+    from eeexec.frameworks.vllm._caches import _PLAIN
+
+    sources = "".join(path.read_text() for path in (peers.wheel("vllm") / "vllm/v1/attention/backends").rglob("*.py"))
+    assert [name for name in (*_PLAIN, "CPU_ATTN", "DEEPSEEK_V32_INDEXER") if f'return "{name}"' not in sources] == []
+
+
+def test_without_vllm_the_module_imports_and_the_class_says_what_is_missing():
+    code = "import sys; sys.modules['vllm'] = None; import eeexec.frameworks.vllm.connector as c; c.EeplanConnector"
+    error = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=200).stderr
+    assert "InterfaceError: eeplan does not know this vllm interface: cannot import" in error

@@ -1,0 +1,153 @@
+"""SmolLM2 on real vLLM servers. `make test-vllm` runs these.
+
+Prefill has three tensor-parallel ranks. Decode has two pipeline stages and a quarter of prefill's block size,
+which vLLM's NIXL connector refuses.
+"""
+
+import os
+import urllib.error
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.vllm.servers import Server, connector
+
+pytestmark = [
+    pytest.mark.opt_in,
+    pytest.mark.timeout(1800),
+    pytest.mark.skipif("EEPLAN_VLLM_MODEL" not in os.environ, reason="run by tests/vllm/run"),
+]
+HOLD_SECONDS = 90
+SLEEPY = "--worker-cls=tests.vllm.sleepy.Worker"
+FILLER = "The river runs past the mill, and the miller grinds the corn. "
+
+
+def story(word, sentences=10):
+    """The answer is in the first block, more than a block of prefill's away from the question."""
+    return f"The secret word is {word}. Remember it. {FILLER * sentences}As I said, the secret word is"
+
+
+@pytest.fixture(scope="module")
+def launch(tmp_path_factory):
+    logs = tmp_path_factory.mktemp("logs")
+    return lambda name, *flags: Server(logs / f"{name}.log", os.environ["EEPLAN_VLLM_MODEL"], *flags)
+
+
+@pytest.fixture(scope="module")
+def single(launch):
+    with launch("single") as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def prefill(launch):
+    flags = "--block-size=128", "--tensor-parallel-size=3", *connector("kv_producer", hold_timeout=HOLD_SECONDS)
+    with launch("prefill", SLEEPY, *flags) as server:
+        yield server
+    assert "Traceback" not in server.log.read_text()
+
+
+@pytest.fixture(scope="module")
+def decode(launch):
+    flags = "--block-size=32", "--pipeline-parallel-size=2", *connector("kv_consumer", timeout=20)
+    with launch("decode", SLEEPY, *flags) as server:
+        yield server
+    assert "Traceback" not in server.log.read_text()
+
+
+def test_decode_says_what_a_single_server_does_and_computes_no_prompt(single, prefill, decode):
+    prompt = story("apple")
+    expected = single.text(prompt)
+    with decode.counting() as tokens:
+        offer = prefill.offer(prompt)
+        assert decode.text(prompt, offer) == expected
+    assert "apple" in expected
+    assert offer["remote_num_tokens"] > 128
+    assert tokens == {"fetched": offer["remote_num_tokens"], "cached": 0, "computed": 0}
+    prefill.wait_until_empty()
+
+
+def test_the_answer_comes_from_the_fetched_blocks_not_from_the_prompt(single, prefill, decode):
+    ours, other = prefill.offer(story("horse")), prefill.offer(story("green"))
+    assert ours["remote_num_tokens"] == other["remote_num_tokens"]
+    swapped = ours | {"remote_block_ids": other["remote_block_ids"]}
+    assert decode.text(story("horse"), swapped) == single.text(story("green")) != single.text(story("horse"))
+    assert decode.text(story("green"), other) == single.text(story("green"))
+
+
+def test_a_prefix_hit_fetches_only_the_rest(single, prefill, decode):
+    decode.text(story("stone", 5))
+    prompt = story("stone", 12)
+    with decode.counting() as tokens:
+        offer = prefill.offer(prompt)
+        assert decode.text(prompt, offer) == single.text(prompt)
+    assert tokens == {"cached": 64, "fetched": offer["remote_num_tokens"] - 64, "computed": 0}
+    prefill.wait_until_empty()
+
+
+def test_concurrent_requests(single, prefill, decode):
+    prompts = [story(word, size) for size, word in enumerate(("cloud", "tiger", "piano", "lemon", "bread", "chair"), 6)]
+    with ThreadPoolExecutor(len(prompts)) as pool:
+        expected = list(pool.map(single.text, prompts))
+        with decode.counting() as tokens:
+            assert list(pool.map(lambda prompt: decode.text(prompt, prefill.offer(prompt)), prompts)) == expected
+    assert len(set(expected)) == len(prompts)
+    assert tokens["computed"] == tokens["cached"] == 0
+    prefill.wait_until_empty()
+
+
+def test_a_request_that_decode_rejects_frees_prefills_blocks(prefill, decode):
+    offer = prefill.offer(story("night"))
+    assert prefill.metric("kv_cache_usage_perc") > 0
+    with pytest.raises(urllib.error.HTTPError, match="400"):
+        decode.complete(story("night"), offer, max_tokens=5000)
+    prefill.wait_until_empty()
+    assert "expired" not in prefill.log.read_text()
+
+
+def test_params_that_are_not_an_offer_are_computed(single, decode):
+    prompt = story("water", 1)
+    assert decode.text(prompt, {"do_remote_prefill": True, "eeplan": {"version": []}}) == single.text(prompt)
+    assert "eeplan.version=[]" in decode.log.read_text()
+
+
+def test_a_client_that_hangs_up_frees_both_sides(prefill, decode):
+    prompt = story("snake")
+    decode.hang_up(prompt, prefill.offer(prompt))
+    prefill.wait_until_empty()
+    decode.wait_until_empty()
+    assert "expired" not in prefill.log.read_text()
+
+
+def test_both_sides_sleep_and_wake(single, prefill, decode):
+    for server in (prefill, decode):
+        server.call("/sleep?level=1", {})
+        assert "true" in server.call("/is_sleeping")
+    for server in (decode, prefill):
+        server.call("/wake_up", {})
+    prompt = story("apple")  # Both had it cached before the sleep.
+    with decode.counting() as tokens:
+        offer = prefill.offer(prompt)
+        assert decode.text(prompt, offer) == single.text(prompt)
+    assert tokens == {"fetched": offer["remote_num_tokens"], "cached": 0, "computed": 0}
+    prefill.wait_until_empty()
+
+
+def test_an_offer_expires_and_decode_recomputes(single, prefill, decode):
+    prompt = story("paper")
+    offer = prefill.offer(prompt)
+    assert prefill.metric("kv_cache_usage_perc") > 0
+    prefill.wait_until_empty(2 * HOLD_SECONDS)
+    with decode.counting() as tokens:
+        assert decode.text(prompt, offer) == single.text(prompt)
+    assert tokens["computed"] == offer["remote_num_tokens"]
+
+
+def test_prefill_is_killed_and_decode_recomputes(single, prefill, decode):
+    prompt = story("glass")
+    offer = prefill.offer(prompt)
+    prefill.kill()
+    with decode.counting() as tokens:
+        assert decode.text(prompt, offer) == single.text(prompt)
+    assert tokens["computed"] == offer["remote_num_tokens"]
+    decode.wait_until_empty()

@@ -8,11 +8,11 @@ examples:
 
 import argparse
 import json
+import os
 from pathlib import Path
 
 from eeexec.cli import _flags
 from eeplan import PlanError, kv
-from eeplan._values import one_of
 from eeplan.views import Table
 
 
@@ -23,11 +23,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _plot(transfer: kv.Transfer, path: Path) -> None:
-    one_of("--plot's suffix", path.suffix.lower(), (".png", ".svg", ".pdf"))
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise PlanError(f"--plot {path} names no picture format; end the file's name in .png, .svg or .pdf")
     try:
-        transfer.figure().savefig(path)
+        transfer.figure().savefig(os.path.expanduser(path), dpi=150)
     except ImportError as error:
-        raise PlanError(str(error)) from None
+        raise PlanError(f"--plot: {error}") from None
     except OSError as error:
         raise PlanError(f"--plot: cannot write {path} ({error.strerror}); name a file in a writable folder") from None
 

@@ -1,20 +1,18 @@
-"""A breadth-first search of everything that can happen to a cluster, and what must hold throughout."""
+"""A breadth-first search of everything that can happen to a cluster."""
 
 import reprlib
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
 import attrs
 
 from eeplan._values import instance, items, whole
-from eeplan.elastic import protocol as p
 from eeplan.elastic._advance import Advance
 from eeplan.elastic._advance import advance as real_advance
-from eeplan.elastic._cluster import Cluster, Model, Move, keyed, parties, stepping
-from eeplan.elastic._coordinator import Coordinator
-from eeplan.elastic._engine import Phase
+from eeplan.elastic._cluster import Cluster, Model, Move
+from eeplan.elastic._properties import Properties
 from eeplan.elastic._trace import Trace
 from eeplan.elastic._world import World
 from eeplan.errors import PlanError
@@ -53,7 +51,9 @@ class Exploration(Drawn):
         """A timeline of the counterexample, or of `example` if there is none."""
         from eeplan.elastic._picture import of_trace
 
-        return of_trace(self.violations[0].trace if self.violations else self.example, self._headline())
+        if self.violations:
+            return of_trace(self.violations[0].trace, f"A shortest counterexample\n{self._headline()}")
+        return of_trace(self.example, f"A shortest run without a fault\n{self._headline()}")
 
     def _headline(self) -> str:
         found = "; ".join(f"{v.kind}: {v.message}" for v in self.violations) or "no violation"
@@ -64,49 +64,6 @@ class Exploration(Drawn):
 
     def __str__(self) -> str:
         return "\n\n".join([self._headline(), *(str(violation.trace) for violation in self.violations)])
-
-
-def _unsafe(cluster: Cluster) -> Iterator[tuple[str, str]]:
-    """What may hold in no state."""
-    worlds = stepping(cluster)
-    for world, ranks in worlds.items():
-        for other in worlds if len(ranks) == world.size else ():
-            if other != world and other.epoch >= world.epoch:
-                yield "split", f"{ranks} serve as {list(world.ids)}, and {worlds[other]} as {list(other.ids)}"
-        for peer in parties(cluster, world.ids):
-            if peer.engine and peer.job and peer.job.paused and peer.job.resize.before == world == peer.group:
-                yield "order", f"member {ranks[0]} enters a step that member {peer.engine.member} will skip"
-    for key, process in keyed(cluster):
-        if (job := process.job) is None:
-            continue
-        if job.task is p.Task.WARM_GROUP and not job.paused and job.resize.after.warm_in_pause:
-            yield "order", f"member {key} warms the standby group while steps may be running"
-        party = job.task.party(job.resize)
-        for member, peer in zip(party, parties(cluster, party), strict=True):
-            theirs = peer.job
-            if not theirs or theirs.task is job.task or p.Task.FINISH_MOVE in (job.task, theirs.task):
-                continue  # One that fails to finish a move has closed the bridge, and goes on.
-            if theirs.resize == job.resize and key in theirs.task.party(job.resize):
-                yield "order", f"member {key} runs {job.task.value} while {member} runs {theirs.task.value}"
-
-
-def _unfinished(cluster: Cluster, world: World, sizes: tuple[int, ...], faults: int) -> Iterator[tuple[str, str]]:
-    """What may not hold once nothing more is certain to happen. `faults` is how many have happened."""
-    for key, process in keyed(cluster):
-        if process.engine and process.engine.phase is not Phase.SERVING:
-            yield "deadlock", f"member {key} waits for ever while {process.engine.phase.name}"
-        if isinstance(it := process.machine, Coordinator) and not it.idle and it.status not in _GIVEN_UP:
-            yield "deadlock", f"the coordinator waits for ever while {it.status.name}"
-    serving = [each.size for each, ranks in stepping(cluster).items() if len(ranks) == each.size]
-    if len(serving) < len(stepping(cluster)):
-        yield "deadlock", "a rank waits for ever in a step"
-    if not faults and (serving != [sizes[-1]] or not cluster.store or cluster.store.ledger.epoch >= len(sizes)):
-        yield "outcome", f"nothing failed, yet the run did not go straight to size {sizes[-1]}"
-    if faults == 1 and cluster.store and min(sizes) > world.minimum and not serving:
-        yield "outcome", "one fault left enough ranks, yet none serves"
-
-
-_GIVEN_UP = (p.Status.FAILED, p.Status.UNKNOWN)
 
 
 class _Search:
@@ -195,18 +152,16 @@ def explore(
     world = World.of(chain[0], experts=minimum, slots_per_rank=1, warm_in_pause=warm_in_pause, spare=spare)
     model = Model(advance)
     search = _Search(model, model.start(world, chain[1:], faults))
+    properties = Properties(world, chain, faults)
     example, broken, path = 0, None, []
     for number, cluster in enumerate(search.clusters):  # The list grows as it is read.
         if number >= max_states:
             raise PlanError(f"max_states={max_states:,} was passed; raise it, or use fewer faults or resizes")
         moves = model.moves(cluster)
-        broken = next(_unsafe(cluster), None)
-        if not broken and not any(move.certain for move in moves):
-            broken = next(_unfinished(cluster, world, chain, faults - cluster.faults), None)
-            example = example or number * (cluster.faults == faults)
-        if not broken and cluster.store and cluster.store.ledger.epoch > len(chain) + 3 * faults:
-            broken = "endless", f"epoch {cluster.store.ledger.epoch} is more than the faults can explain"
-        if broken:
+        at_rest = not any(move.certain for move in moves)
+        if at_rest and not example and cluster.faults == faults:
+            example = number
+        if broken := properties.broken(cluster, at_rest):
             path = search.path(number)
             break
         search.expand(number, moves)

@@ -1,6 +1,7 @@
 """Timelines: of the tasks that a resize plans, and of the events of a run."""
 
 import itertools
+import re
 from typing import TYPE_CHECKING
 
 from eeplan.elastic._engine import _PREPARE, _SWITCH, Engine, Phase, _begin
@@ -13,7 +14,7 @@ from eeplan.views._shown import draw
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_MAX_STEPS = 80
+_MAX_STEPS = 60
 _TONES: dict[str, Tone] = {
     **dict.fromkeys(("serving", "degraded"), "good"),
     **dict.fromkeys(("preparing", "ready", "gate", "scaling", "prepared"), "soft"),
@@ -22,10 +23,10 @@ _TONES: dict[str, Tone] = {
 }
 _KEY: dict[Tone, str] = {
     "good": "serves",
-    "soft": "prepares; an old member serves meanwhile",
+    "soft": "prepares (in a planned resize, while serving)",
     "accent": "paused",
     "bad": "failed",
-    "muted": "outside the world",
+    "muted": "not a member",
 }
 
 
@@ -52,37 +53,41 @@ def of_resize(resize: Resize) -> "Figure":
         cells: list[tuple[Tone, str]] = [(first, "")]
         for number, step in enumerate(steps):
             paused: Tone = "muted" if role is Role.REMOVING and step not in tasks else "accent"
-            name = "ready" if step is None else step[1].value if step in tasks else ""
+            name = "ready" if step is None else step[1].value.replace("_", " ") if step in tasks else ""
             cells.append((preparing if number <= len(before) else paused, name))
         cells.append(("muted" if role is Role.REMOVING else "good", ""))
         spans += [Span(lane, at + 0.02, at + 0.98, *cell) for at, cell in enumerate(cells)]
     names = [f"{role.value} {format_ranges(sorted(members))}" for role, members in roles.items()] or [""]
     marks = ["before", *("commit" * (step is None) for step in steps), "after"]
-    lanes = Lanes(spans, Axis("order, not duration", len(marks), names=marks), Axis("", len(names), names=names))
-    return draw(resize._headline().capitalize(), [Row("What each member does", [lanes], _key(spans))])
+    x, y = Axis("order, not duration", len(marks), names=marks), Axis("", len(names), names=names)
+    row = Row("What each member does", [Lanes(spans, x, y, lines=2)], _key(spans))
+    return draw(resize._headline().capitalize(), [row])
 
 
 def of_trace(trace: Trace, title: str) -> "Figure":
     """Time runs down, with a column for each actor. A cell has the event, in the colour of the state after it."""
-    actors = sorted({entry.actor for entry in trace.entries}, key=lambda name: (name != "coordinator", len(name), name))
+    actors = sorted({e.actor for e in trace.entries}, key=lambda name: (name.startswith("member"), len(name), name))
     steps = [list(entries) for _, entries in itertools.groupby(trace.entries, lambda e: (e.step, e.seconds))]
-    hidden, states = max(0, len(steps) - _MAX_STEPS), dict.fromkeys(actors, "")
+    hidden, states, tasks = max(0, len(steps) - _MAX_STEPS), dict.fromkeys(actors, ""), dict.fromkeys(actors, "")
     spans, names = [], []
     for lane, entries in enumerate(steps, -hidden):
-        events = {
-            e.actor: e.event + f" \N{RIGHTWARDS ARROW} {e.state}" * (e.state not in ("", states[e.actor]))
-            for e in entries
-        }
-        states |= {entry.actor: entry.state for entry in entries if entry.state}
-        if lane < 0:
-            continue
-        for at, actor in enumerate(actors):
-            if states[actor] or actor in events:
-                spans.append(
-                    Span(lane, at + 0.01, at + 0.99, _TONES.get(states[actor], "muted"), events.get(actor, ""))
-                )
-        now, start = entries[0].seconds, steps[0][0].seconds
-        names.append(str(entries[0].step) if now is None or start is None else f"{now - start:.3f} s")
-    x = Axis("", len(actors) or 1, names=actors or [""])
-    lanes = Lanes(spans, x, Axis("step", len(names) or 1, names=names or [""]))
-    return draw(title, [Row(f"The last {_MAX_STEPS} of {len(steps):,} steps" * bool(hidden), [lanes], _key(spans))])
+        events = {}
+        for entry in entries:
+            actor, state = entry.actor, entry.state or states[entry.actor]
+            task = tasks[actor] * (entry.event in ("finished", "failed"))
+            events[actor] = f"{task} {entry.event}".strip() + f" \N{RIGHTWARDS ARROW} {state}" * (
+                state != states[actor]
+            )
+            started = re.search(r"\brun (\w+)", entry.effects)
+            states[actor], tasks[actor] = state, started[1] if started else tasks[actor]
+        if lane >= 0:
+            spans += [
+                Span(lane, at + 0.01, at + 0.99, _TONES.get(states[actor], "muted"), events.get(actor, ""))
+                for at, actor in enumerate(actors)
+                if states[actor] or actor in events
+            ]
+            now, start = entries[0].seconds, steps[0][0].seconds
+            names.append(str(entries[0].step) if now is None or start is None else f"{now - start:.3f} s")
+    x, y = Axis("", len(actors) or 1, names=actors or [""]), Axis("step", len(names) or 1, names=names or [""])
+    heading = f"The last {_MAX_STEPS} of {len(steps):,} steps" * bool(hidden)
+    return draw(title, [Row(heading, [Lanes(spans, x, y, lines=2)], _key(spans))])

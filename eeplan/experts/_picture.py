@@ -29,7 +29,7 @@ def _rank_loads(placements: dict[str, Placement], loads: ArrayLike) -> Row:
         checked = placement._own(loads)
         ratios.append(placement.rank_loads(shares(checked)) * placement.ranks * checked.any(axis=1, keepdims=True))
     reach = max(0.1, *(float(np.abs(ratio[ratio > 0] - 1).max(initial=0)) for ratio in ratios))
-    scale = Axis("load over the mean", 1 + reach, max(0, 1 - reach), "number")
+    scale = Axis("load over the mean", 1 + reach, max(0, 1 - reach), "ratio")
     panels = [
         _by_layer(ratio, "rank", scale, f"{name}hottest rank at {placement.balance(loads):.2f} times the mean")
         for (name, placement), ratio in zip(placements.items(), ratios, strict=True)
@@ -65,7 +65,7 @@ def of_moves(plan: MovePlan, loads: ArrayLike | None) -> "Figure":
         sent[src] += count
         received[dst] += count
     reloads = Counter(move.dst for move in plan.moves if move.src is None)
-    senders, receivers = Axis("old rank", len(sent)), Axis("rank; joiners come last", ranks)
+    senders, receivers = Axis("old rank", len(sent)), Axis("rank (joiners last)", ranks)
     most = Axis(
         "experts", int(max(1, *sent, *(size + reloads[rank] for rank, size in enumerate(received)))), 0, "number"
     )
@@ -77,6 +77,6 @@ def of_moves(plan: MovePlan, loads: ArrayLike | None) -> "Figure":
         Grid(links, receivers, senders, counts, "who sends to whom", "none", 3, flow=True),
         arriving._replace(spans=[*arriving.spans, *reloaded]),
     ]
-    key: list[tuple[Tone, str]] = [("main", "from another rank"), ("accent", "from the checkpoint")]
+    key: list[tuple[Tone, str]] = [("soft", "from another rank"), ("accent", "from the checkpoint")]
     heading = f"Experts that move, over {plural(plan.old.layers, 'layer')}"
     return draw(f"Expert moves\n{plan._headline()}", [Row(heading, panels, key if reloads else ()), *balance])

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 import attrs
 import numpy as np
@@ -84,6 +84,11 @@ def _path(transfer: Transfer, number: int, token: int) -> _Path:
 def _figure(routes: Routes, flow: Flow, what: str, paths: dict[int, _Path]) -> "Figure":
     links = [_links(flow, number) for number in range(len(flow.groups))]
     rows = [_group(routes, flow, n, links[n], paths.get(n)) for n in range(len(links))[:_MAX_GROUPS]]
+    key: dict[Tone, str] = {"main": "what a rank holds", "muted": "the same, on an idle rank", "soft": "bytes moved"}
+    if paths:
+        key["accent"] = f"token {paths[0].token:,}"
+    used = {span.tone for row in rows for panel in row.panels if isinstance(panel, Lanes) for span in panel.spans}
+    rows.append(Row("", key=[(tone, meaning) for tone, meaning in key.items() if tone in used]))
     if len(links) > _MAX_GROUPS:
         rows.append(Row(f"Not drawn: {plural(len(links) - _MAX_GROUPS, 'more cache group')}"))
     if flow.tokens and any(positions != range(flow.request.stop) for _, positions in flow.groups):
@@ -108,14 +113,14 @@ def _moving(flow: Flow) -> Row:
         elif positions:
             spans.append(Span(lane, positions.start, positions.stop, "main", plural(len(positions), "token")))
     names = Axis("", len(groups), names=[wiring.group.name for wiring, _ in groups])
-    lanes = Lanes(spans, Axis("", end, unit="number"), names)
+    lanes = Lanes(spans, Axis("token", end, unit="number"), names)
     return Row("Which of the prompt's tokens move", [lanes], [("main", "moves"), ("muted", "does not")])
 
 
 def _kind(group: CacheGroup) -> str:
     window = f"{group.window:,} tokens"
     kinds = {"sliding": f"a window of {window}", "chunked": f"chunks of {window}", "state": "a recurrent state"}
-    return kinds.get(group.kind, "every token")
+    return kinds.get(group.kind, "all tokens")
 
 
 def _group(routes: Routes, flow: Flow, number: int, links: dict[Cell, float], path: _Path | None) -> Row:
@@ -142,18 +147,9 @@ def _group(routes: Routes, flow: Flow, number: int, links: dict[Cell, float], pa
         *holdings[1][:-1],
         holdings[1][-1]._replace(ticks="right"),
     ]
-    key: list[tuple[Tone, str]] = [("main", "what a rank holds")]
-    if any(
-        shard.layers and not size
-        for shards, total in zip(sides, totals, strict=True)
-        for shard, size in zip(shards, total, strict=True)
-    ):
-        key.append(("soft", "a rank with no part in this transfer"))
-    if path and marked:
-        key.append(("accent", f"token {path.token:,}"))
     layers = plural(sum(layer < depth for layer in group.layers), "layer")
     heading = f"{group.name}: {layers}, {plural(group.heads, 'head')}, {_kind(group)}"
-    return Row(f"{heading}; moves {format_bytes(sum(totals[0]))}", panels, key, [path.note] if path else [])
+    return Row(f"{heading}; moves {format_bytes(sum(totals[0]))}", panels, notes=[path.note] if path else [])
 
 
 def _runs(numbers: Collection[int]) -> Iterator[tuple[int, int]]:
@@ -169,22 +165,19 @@ def _holdings(
     _, ways, stripe, _ = shards[0].share
     spans: tuple[list[Span], ...] = [], [], []
     for rank, (layers, heads, share) in enumerate(shards):
-        tone: Tone = "main" if busy[rank] else "soft"
+        tone: Tone = "main" if busy[rank] else "muted"
         if layers:
             spans[0].extend(Span(rank, start, stop, tone) for start, stop in _runs(layers))
             spans[1].append(Span(rank, heads.start, heads.stop, tone))
-            spans[2].append(Span(rank, share.turn * stripe, (share.turn + 1) * stripe, tone))
-    cycle = ways * stripe
+            spans[2].append(Span(rank, share.turn / ways, (share.turn + 1) / ways, tone))
+    cycle, mark = ways * stripe, min(1 / ways, 1 / 8)
     for rank, token in tokens.items():
-        turn, mark = shards[rank].share.turn, min(stripe, cycle / 8)
-        start = min(token % cycle, (turn + 1) * stripe - mark) if ways > 1 else cycle - mark
+        start = min(token % cycle / cycle if ways > 1 else 1, (shards[rank].share.turn + 1) / ways - mark)
         spans[2].append(Span(rank, start, start + mark, "accent"))
-    whole_axis = Axis("", cycle, names=["all"])
-    deal_axis = Axis(f"of each {cycle:,}", cycle, unit="number") if ways > 1 else whole_axis
-    axes = Axis("", depth), Axis("", group.heads), deal_axis
     return [
-        Lanes(*panel, ranks, title, "none")
-        for *panel, title in zip(spans, axes, ("layers", "heads", "tokens"), strict=True)
+        Lanes(spans[0], Axis("", depth), ranks, "layers", "none"),
+        Lanes(spans[1], Axis("", group.heads), ranks, "heads", "none"),
+        Lanes(spans[2], Axis("", 1, names=[f"per {cycle:,}" if ways > 1 else "all"]), ranks, "tokens", "none"),
     ]
 
 
@@ -203,8 +196,10 @@ def of_regions(plan: Regions) -> "Figure":
         spans.append(Span(lane, at, at + region.size, "soft" if number % 2 else "main", format_bytes(region.size)))
         at += region.size
     names = [f"{region.start:#x}" for region in regions[::each]] or [""]
-    x = Axis("bytes from the address on the left", max((span.stop for span in spans), default=1), unit="bytes")
-    key: list[tuple[Tone, str]] = [("main", "a region"), ("soft", "the next"), ("muted", "a long gap, shortened")]
+    x = Axis(
+        "bytes along the line, with long gaps shortened", max((span.stop for span in spans), default=1), unit="bytes"
+    )
+    key: list[tuple[Tone, str]] = [("main", "a region"), ("soft", "the next"), ("muted", "a long gap")]
     return draw(
         f"Regions to register\n{plan._headline()}", [Row("", [Lanes(spans, x, Axis("", len(names), names=names))], key)]
     )

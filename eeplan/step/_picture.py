@@ -19,4 +19,4 @@ def of_ranges(plan: "CommRanges") -> "Figure":
     ]
     notes = [f"{name}, {span.text}: {each.reason}." for name, span, each in zip(names, spans, plan.ranges, strict=True)]
     x = Axis("tokens on the busiest dp rank (log scale)", plan.config.max_tokens, unit="log")
-    return draw(plan._headline(), [Row("", [Lanes(spans, x, Axis("", len(names), names=names))], notes=notes)])
+    return draw(plan._headline(), [Row("", [Lanes(spans, x, Axis("", len(names), names=names), lines=2)], notes=notes)])

@@ -1,9 +1,10 @@
 """Panels as matplotlib axes. Sizes are in inches, so it is known beforehand which labels fit."""
 
 import math
+import textwrap
 
 import numpy as np
-from matplotlib import colormaps, colors
+from matplotlib import colormaps, colors, ticker
 from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 from numpy.typing import ArrayLike
@@ -16,7 +17,7 @@ COLOURS: dict[Tone, str] = {
     "main": "#0072b2",
     "soft": "#9bd2f2",
     "accent": "#e69f00",
-    "good": "#7fcfb9",
+    "good": "#1aa882",
     "bad": "#b34700",
     "muted": "#dddddd",
 }
@@ -32,16 +33,17 @@ def ticks(axis: Axis, inches: float, room: float) -> dict[float, str]:
         return {n + 0.5: printable(axis.names[n], 60) for n in range(0, len(axis.names), math.ceil(length / fit))}
     if axis.unit == "log":
         powers = range(math.ceil(math.log2(axis.start or 1)), math.floor(math.log2(axis.stop)) + 1)
-        places = [2.0**n for n in powers if n % math.ceil(len(powers) / fit) == 0]
-        return {n: f"{n:,.0f}" if n >= 1 else f"1/{1 / n:,.0f}" for n in places}
-    if axis.unit == "bytes" and fit < 3:
-        return {axis.stop: format_bytes(axis.stop)} if axis.stop > 1 else {}
-    step = 2.0 ** math.ceil(math.log2(length / fit))
+        places = [2.0**n for n in powers if n % math.ceil(len(powers) / fit) == 0] + [0] * (not axis.start)
+        return {n: f"1/{1 / n:,.0f}" if 0 < n < 1 else f"{n:,.0f}" for n in places}
     if axis.unit == "item":
-        return {n + 0.5: f"{n:,}" for n in range(int(axis.start), int(axis.stop), max(1, int(step)))}
-    step = max(step, 1) if isinstance(axis.stop, int) else step
-    places = [n * step for n in range(math.ceil(axis.start / step), math.floor(axis.stop / step) + 1)]
-    return {n: format_bytes(n).replace(".0 ", " ") if axis.unit == "bytes" else f"{n:,.9g}" for n in places}
+        step = 2 ** max(0, math.ceil(math.log2(length / min(fit, 32))))
+        return {n + 0.5: f"{n:,}" for n in range(0, int(axis.stop), step)}
+    if axis.unit == "bytes":
+        step = 2 ** max(0, math.ceil(math.log2(length / min(fit, 8))))
+        sizes = range(0, int(axis.stop) + 1, step) if fit >= 3 else [int(axis.stop)] * (axis.stop > 1)
+        return {n: format_bytes(n).replace(".0 ", " ") for n in sizes}
+    locator = ticker.MaxNLocator(int(min(fit, 8)), steps=[1, 2, 5, 10], integer=axis.unit == "number")
+    return {n: f"{n:,.9g}" for n in locator.tick_values(axis.start, axis.stop) if axis.start <= n <= axis.stop}
 
 
 def _size(axes: Axes) -> tuple[float, float]:
@@ -69,6 +71,7 @@ def frame(axes: Axes, panel: Lanes | Grid) -> None:
         down = ticks(y, height, LINE) if panel.ticks != "none" else {}
         axes.set_xticks(list(across), across.values(), ha="right" if x.unit == "bytes" and width < 2 else "center")
         axes.set_yticks(list(down), down.values())
+        axes.tick_params(labeltop=bool(x.names) and height > 4)
         if panel.ticks != "none":
             axes.yaxis.set_ticks_position(panel.ticks)
             axes.yaxis.set_label_position(panel.ticks)
@@ -87,19 +90,19 @@ def lanes(axes: Axes, panel: Lanes) -> None:
     width, height = _size(axes)
     pitch = height / panel.y.stop
     lane, start, stop = np.array([span[:3] for span in panel.spans], float).T
-    margin = 0.12 if pitch > 0.06 else 0
+    margin = (0.12 if panel.lines == 1 else 0.04) * (pitch > 0.06)
     boxes = _boxes(start, stop, lane + margin, lane + 1 - margin)
     boxes.set_facecolor([COLOURS[span.tone] for span in panel.spans])
     axes.add_collection(boxes)
     to_axes = axes.transData + axes.transAxes.inverted()
     for span in (span for span in panel.spans if span.text and pitch >= LINE):
         left, right = to_axes.transform([(span.start, 0), (span.stop, 0)])[:, 0]
-        letters = int((right - left) * width / LETTER)
-        if letters >= min(len(span.text) + 1, 16):
-            ink = "white" if span.tone in ("main", "bad") else "black"
-            middle = (left + right) / 2, 1 - (span.lane + 0.53) / panel.y.stop
-            text = printable(span.text, letters)
-            axes.text(*middle, text, fontsize=FONT - 0.5, color=ink, ha="center", va="center", transform=axes.transAxes)
+        letters, text = int((right - left) * width / LETTER), printable(span.text, 200)
+        if letters * panel.lines >= min(len(text) + 1, 16):
+            lines = textwrap.wrap(text, letters, max_lines=panel.lines, placeholder="\N{HORIZONTAL ELLIPSIS}")
+            middle = (left + right) / 2, 1 - (span.lane + 0.52) / panel.y.stop
+            label = axes.text(*middle, "\n".join(lines), ha="center", va="center", transform=axes.transAxes)
+            label.set(fontsize=FONT - 0.5, linespacing=1, color="white" if span.tone in ("main", "bad") else "black")
 
 
 def bands(axes: Axes, panel: Grid) -> None:
@@ -130,8 +133,12 @@ def grid(axes: Axes, panel: Grid) -> None:
     rows, columns = np.array(list(panel.cells), float).reshape(-1, 2).T
     boxes = _boxes(columns, columns + 1, rows, rows + 1)
     boxes.set_array(list(panel.cells.values()))
-    boxes.set_cmap(colors.ListedColormap(colormaps["YlGnBu"](np.linspace(0.4 if panel.flow else 0.08, 1, 32))))
-    boxes.set_norm((colors.LogNorm if value.unit == "log" else colors.Normalize)(value.start, value.stop, clip=True))
+    if value.unit == "ratio":
+        boxes.set(cmap="RdBu_r", norm=colors.TwoSlopeNorm(1, value.start, value.stop))
+    else:
+        shades = colormaps["YlGnBu"](np.linspace(0.4 if panel.flow else 0.08, 1, 32))  # Pale would hide a lone cell.
+        norm = colors.LogNorm if value.unit == "log" else colors.Normalize
+        boxes.set(cmap=colors.ListedColormap(shades), norm=norm(value.start, value.stop, clip=True))
     axes.add_collection(boxes)
     if 0 < len(panel.marked) <= 64:  # More would hide the cells.
         down, across = np.array(list(panel.marked)).T + 0.5

@@ -1,7 +1,6 @@
 """Rows of panels, laid out down one figure."""
 
 import io
-import itertools
 import textwrap
 from collections.abc import Sequence
 from typing import Any
@@ -19,7 +18,7 @@ WIDTH, MARGIN, GAP = 11.0, 0.15, 0.14
 
 
 class Page(Figure):
-    """A figure that Jupyter shows without pyplot. While it is filled, places are in inches down from its top."""
+    """A figure that Jupyter shows without pyplot."""
 
     def _repr_png_(self) -> bytes:
         file = io.BytesIO()
@@ -33,21 +32,21 @@ def _lines(text: str, letters: int) -> list[str]:
 
 
 def _height(row: Row) -> float:
-    """Named lanes all get room for their text; numbered ones shrink."""
-    axes = [panel.y for panel in row.panels]
-    named = max(0.22 * min(len(axis.names), 100) for axis in axes)
-    lanes = max(axis.stop for axis in axes)
-    squares = any(isinstance(panel, Grid) and panel.flow and not panel.banded for panel in row.panels)
-    if all(isinstance(panel, Grid) for panel in row.panels):
+    first = row.panels[0]
+    lanes = max(panel.y.stop for panel in row.panels)
+    if isinstance(first, Grid):
         return min(max(0.05 * lanes, 1.1), 2.0)
-    return max(named, 0.3) if named and not squares else min(max(0.2 * lanes, 1.1), 3.8 if squares else 3.2)
+    if first.y.names:
+        return lanes * (0.12 + 0.11 * first.lines)
+    matrix = any(isinstance(panel, Grid) and not panel.banded for panel in row.panels)
+    return min(max(0.2 * lanes, 1.1), 3.8 if matrix else 3.2)
 
 
 def _margins(panel: Lanes | Grid) -> tuple[float, float]:
     """The room that a panel's labels need to its left and right."""
     letters = min(60, max(map(len, panel.y.names or [f"{panel.y.stop:,.0f}"])))
     labels = LETTER * 1.1 * letters + 0.08 + 0.2 * bool(panel.y.label)
-    scale = 0.95 if isinstance(panel, Grid) and not panel.banded else 0
+    scale = 0.85 if isinstance(panel, Grid) and not panel.banded else 0
     return labels * (panel.ticks == "left"), labels * (panel.ticks == "right") + scale
 
 
@@ -67,7 +66,7 @@ def _panels(page: Page, row: Row, top: float) -> None:
 
 
 def draw(title: str, rows: Sequence[Row]) -> Figure:
-    """The picture. The first line of `title` is its heading."""
+    """The picture. The first line of `title` is its heading. Places are in inches down from the top."""
     first, _, rest = title.partition("\n")
     texts: list[tuple[float, str, dict[str, Any]]] = []
     top = MARGIN
@@ -82,12 +81,16 @@ def draw(title: str, rows: Sequence[Row]) -> Figure:
     write(rest, 10)
     tops, keys = [], []
     for row in rows:
-        top += 0.14
+        top += 0.14 * bool(row.heading or row.panels)
         write(row.heading, 9.5, weight="bold")
         if row.panels:
-            top += 0.05 + 0.2 * any(panel.title for panel in row.panels)
+            top += 0.05 + 0.2 * any(panel.title or panel.x.names for panel in row.panels)
             tops.append((row, top))
-            top += _height(row) + 0.25 + 0.18 * any(panel.x.label for panel in row.panels)
+            top += (
+                _height(row)
+                + 0.32
+                + 0.18 * any(panel.x.label for panel in row.panels if isinstance(panel, Lanes) or not panel.banded)
+            )
         if row.key:
             keys.append((row.key, top))
             top += 0.23
@@ -95,9 +98,8 @@ def draw(title: str, rows: Sequence[Row]) -> Figure:
 
     tall = top + MARGIN
     page = Page((WIDTH, tall), dpi=100, layout="none")
-    for number, (top, text, style) in enumerate(texts):
-        put = page.suptitle if number == 0 else page.text
-        put(x=MARGIN / WIDTH, y=1 - top / tall, **{"s" if number else "t": text}, ha="left", va="top", **style)
+    for top, text, style in texts:
+        page.text(MARGIN / WIDTH, 1 - top / tall, text, va="top", **style)
     for row, top in tops:
         _panels(page, row, top)
     for key, top in keys:
@@ -110,8 +112,8 @@ def draw(title: str, rows: Sequence[Row]) -> Figure:
 
 def draw_text(text: str) -> Figure:
     """Lines of text as they stand: the picture of a table."""
-    lines = [printable(line, 200) for line in itertools.islice(text.split("\n"), 200)]
-    width, height = 2 * MARGIN + 0.076 * max(map(len, lines)), 2 * MARGIN + 0.17 * len(lines)
+    lines = [printable(line, 200) for line in text.split("\n")[:200]]
+    width, height = 2 * MARGIN + 0.082 * max(map(len, lines)), 2 * MARGIN + 0.17 * len(lines)
     page = Page((width, height), dpi=100, layout="none")
     page.text(MARGIN / width, 0.5, "\n".join(lines), family="monospace", fontsize=9, va="center", linespacing=1.3)
     return _literal(page)

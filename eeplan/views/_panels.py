@@ -13,7 +13,7 @@ class Axis(NamedTuple):
     label: str
     stop: float
     start: float = 0
-    unit: Literal["item", "number", "bytes", "log"] = "item"
+    unit: Literal["item", "number", "bytes", "log", "ratio"] = "item"
     names: Sequence[str] = ()
 
 
@@ -28,7 +28,10 @@ class Span(NamedTuple):
 
 
 class Lanes(NamedTuple):
-    """Spans along `x`, in one lane for each item of `y`: bars, holdings, address ranges or a timeline."""
+    """Spans along `x`, in one lane for each item of `y`: bars, holdings, address ranges or a timeline.
+
+    Named lanes are tall enough for `lines` of text.
+    """
 
     spans: Sequence[Span]
     x: Axis
@@ -36,6 +39,7 @@ class Lanes(NamedTuple):
     title: str = ""
     ticks: Literal["left", "right", "none"] = "left"
     weight: float = 1
+    lines: int = 1
 
 
 class Grid(NamedTuple):
@@ -70,4 +74,4 @@ class Row(NamedTuple):
 
 def bars(values: Sequence[float], x: Axis, y: Axis, title: str, ticks: Literal["left", "right", "none"]) -> Lanes:
     """A bar for each item of `y`."""
-    return Lanes([Span(lane, 0, value) for lane, value in enumerate(values) if value], x, y, title, ticks)
+    return Lanes([Span(lane, 0, value, "soft") for lane, value in enumerate(values) if value], x, y, title, ticks)

@@ -7,10 +7,9 @@ lost by this: a rank inside a collective tells nobody anything, so its entry can
 import functools
 import itertools
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import attrs
-from attrs import evolve
 
 from eeplan.elastic import protocol as p
 from eeplan.elastic._advance import Advance
@@ -20,21 +19,23 @@ from eeplan.elastic._trace import Entry, describe
 from eeplan.elastic._world import World, plan_resize
 from eeplan.elastic.protocol import Task
 
-T = TypeVar("T")
-
 COORDINATOR = -1  # Its key among the processes; an engine's key is its member id.
 
 
-@attrs.frozen(cache_hash=True)
+@attrs.frozen(eq=False)
 class Process:
-    """A machine, and what its driver holds for it. A process that has died has no machine."""
+    """A machine, and what its driver holds for it. A process that has died has no machine.
+
+    A `Model` makes one object for each value, so that processes can compare by identity, which is quick.
+    """
 
     machine: Engine | Coordinator | None
     outbox: tuple[p.Swap | p.Post, ...] = ()
     job: p.Run | None = None
-    timer: p.Arm = attrs.Factory(lambda: p.Arm(None))
+    deadline: str | None = None
     group: World | None = None
     spare: World | None = None  # The standby group, and after the switch the retired one.
+    staged: bool = False  # Has fetched its experts for the standby group.
 
     @property
     def engine(self) -> Engine | None:
@@ -42,11 +43,18 @@ class Process:
         return self.machine if running and isinstance(self.machine, Engine) else None
 
 
+Processes = tuple[Process | None, ...]  # By member id, None until started.
+
+
 class Cluster(NamedTuple):
-    processes: tuple[Process | None, ...]  # By member id, None until started; the coordinator is last.
+    processes: Processes  # The coordinator is last.
     store: p.Observed | None  # None once the store has died.
     sizes: tuple[int, ...]  # Resizes not asked for yet.
     faults: int  # How many more may happen.
+
+    @property
+    def engines(self) -> Processes:
+        return self.processes[:COORDINATOR]
 
 
 class Move(NamedTuple):
@@ -62,35 +70,32 @@ class Move(NamedTuple):
 
 _DEAD = Process(None)
 _FINISHED, _FAILED, _STEP_FAILED, _TIMED_OUT = p.Finished(), p.Failed(), p.StepFailed(), p.TimedOut()
+_SECONDS = attrs.asdict(p.Deadlines())
 
 
 class Model:
-    """The moves of a cluster, and their results. Transitions of a process are computed once."""
+    """The moves of a cluster, and their results. Whatever depends on a part of the cluster is computed once."""
 
     def __init__(self, advance: Advance) -> None:
         self.advance = advance
-        self._same: dict[object, object] = {}
-        self._write = functools.cache(self._write)  # type: ignore[method-assign]
-        self._skip = functools.cache(self._skip)  # type: ignore[method-assign]
-        self.deliver = functools.cache(self.deliver)  # type: ignore[method-assign]
-
-    def _intern(self, value: T) -> T:
-        return self._same.setdefault(value, value)  # type: ignore[return-value]
+        self._process, self._store = functools.cache(Process), functools.cache(p.Observed)
+        for name in ("deliver", "_write", "_skip", "_store_moves", "_group_moves"):
+            setattr(self, name, functools.cache(getattr(self, name)))
 
     def start(self, world: World, sizes: tuple[int, ...], faults: int) -> Cluster:
-        store = self._intern(p.Observed(p.Ledger.of(world)))
+        store = self._store(p.Ledger.of(world), frozenset())
         started = [Process(Engine(member), group=world) for member in world.ids] + [Process(Coordinator())]
         settled = (self.deliver(self.deliver(process, p.Started())[0], store)[0] for process in started)
         return Cluster(tuple(settled), store, sizes, faults)
 
     def deliver(self, process: Process, event: p.Event) -> tuple[Process, tuple[p.Effect, ...]]:
         machine, effects = self.advance(process.machine, event)
-        outbox, job, timer = process.outbox, process.job, process.timer
-        group, spare = process.group, process.spare
-        if event == _FINISHED and job and job.task is Task.SWITCH:
-            group, spare = spare, group
+        _, outbox, job, deadline, group, spare, staged = attrs.astuple(process, recurse=False)
+        if event == _FINISHED and job:
+            group, spare = (spare, group) if job.task is Task.SWITCH else (group, spare)
+            staged = staged or job.task is Task.MOVE
         job = None if event in (_FINISHED, _FAILED) else job
-        timer = p.Arm(None) if event == _TIMED_OUT else timer
+        deadline = None if event == _TIMED_OUT else deadline
         for effect in effects:
             match effect:
                 case p.Swap() | p.Post():
@@ -98,12 +103,12 @@ class Model:
                 case p.Run(task, resize):
                     job, spare = effect, resize.after if task is Task.CONNECT else spare
                 case p.Arm():
-                    timer = effect
+                    deadline = effect.deadline
                 case p.Drop():
                     group = None
                 case p.Release():
-                    job = spare = None
-        return self._intern(Process(machine, outbox, job, timer, group, spare)), effects
+                    job, spare, staged = None, None, False
+        return self._process(machine, outbox, job, deadline, group, spare, staged), effects
 
     def apply(self, cluster: Cluster, move: Move) -> Cluster:
         processes, store, sizes = list(cluster.processes), cluster.store, cluster.sizes
@@ -113,37 +118,39 @@ class Model:
                 sizes = sizes[1:] if isinstance(event, p.Requested) else sizes
                 for member in (m for e in effects if isinstance(e, p.Notice) for m in e.start):
                     processes[-1:-1] = [None] * (member + 2 - len(processes))
-                    processes[member] = self.deliver(Process(Engine(member)), p.Started())[0]
+                    processes[member] = self.deliver(self._process(Engine(member)), p.Started())[0]
         if move.writes is not None and store and (writer := processes[move.writes]):
             store = self._write(store, writer.outbox[0])
         if move.dies is not None:
             processes[move.dies] = _DEAD
         store = None if move.store_dies else store
-        settled = (self._skip(process, store) if process and process.outbox else process for process in processes)
+        settled = [self._skip(process, store) if process and process.outbox else process for process in processes]
         return Cluster(tuple(settled), store, sizes, cluster.faults - move.fault)
 
     def _write(self, store: p.Observed, effect: p.Swap | p.Post) -> p.Observed:
         if isinstance(effect, p.Swap):
-            return self._intern(p.Observed(effect.new)) if effect.expected == store.ledger else store
+            return self._store(effect.new, frozenset()) if effect.expected == store.ledger else store
         current = effect.mark.version == store.ledger.version
-        return self._intern(p.Observed(store.ledger, store.marks | {effect.mark})) if current else store
+        return self._store(store.ledger, store.marks | {effect.mark}) if current else store
 
     def _skip(self, process: Process, store: p.Observed | None) -> Process:
         """Forget writes that are done or can no longer take effect: no version of the ledger ever returns."""
-        outbox = tuple(it for it in process.outbox if store and self._write(store, it) is not store)
-        return self._intern(evolve(process, outbox=outbox))
+        machine, outbox, *rest = attrs.astuple(process, recurse=False)
+        return self._process(machine, tuple(it for it in outbox if store and self._write(store, it) is not store), *rest)
 
     def moves(self, cluster: Cluster) -> list[Move]:
         alive = [(key, process) for key, process in keyed(cluster) if process.machine]
-        moves = [*self._store(cluster, alive), *self._steps(cluster), *_tasks(cluster), *_operator(cluster)]
-        armed = [(key, process.timer.seconds(_DEADLINES)) for key, process in alive if process.timer.deadline]
+        moves = [move for key, process in alive for move in self._store_moves(key, process, cluster.store)]
+        moves += self._group_moves(cluster.engines, cluster.faults > 0)
+        moves += _operator(cluster)
+        armed = [(key, _SECONDS[process.deadline]) for key, process in alive if process.deadline]
         # The shortest deadline passes once all else is done. Any other timing of a deadline is a fault.
         due = None if any(move.certain for move in moves) else min((s for _, s in armed), default=None)
-        moves += [Move(((key, _TIMED_OUT),), s == due, s != due) for key, s in armed]
-        moves += [Move(fault=True, dies=key) for key, it in alive if it.engine or key == COORDINATOR]
-        if cluster.store:
-            moves += [Move(fault=True, store_dies=True, dies=key) for key in (None, COORDINATOR)]
-        return moves if cluster.faults else [move for move in moves if not move.fault]
+        moves += [Move(((key, _TIMED_OUT),), s == due, s != due) for key, s in armed if s == due or cluster.faults]
+        if cluster.faults:
+            moves += [Move(fault=True, dies=key) for key, it in alive if it.engine or key == COORDINATOR]
+            moves += [Move(fault=True, store_dies=True, dies=key) for key in (None, COORDINATOR) if cluster.store]
+        return moves
 
     def entries(self, cluster: Cluster, move: Move, step: int) -> Iterator[Entry]:
         """A move as the rows of a trace."""
@@ -161,67 +168,64 @@ class Model:
         after, effects = self.deliver(process, event)
         return after is not process or bool(effects)
 
-    def _store(self, cluster: Cluster, alive: list[tuple[int, Process]]) -> Iterator[Move]:
-        for key, process in alive if cluster.store else ():
-            if process.outbox:
-                yield Move(certain=True, writes=key)
-            elif cluster.store and self._changes(process, cluster.store):
-                yield Move(((key, cluster.store),), certain=True)
+    def _store_moves(self, key: int, process: Process, store: p.Observed | None) -> list[Move]:
+        if store and process.outbox:
+            return [Move(certain=True, writes=key)]
+        return [Move(((key, store),), certain=True)] if store and self._changes(process, store) else []
 
-    def _steps(self, cluster: Cluster) -> Iterator[Move]:
-        for world, ranks in stepping(cluster).items():
-            peers = parties(cluster, world.ids)
+    def _group_moves(self, engines: Processes, faults: bool) -> list[Move]:
+        return [move for move in (*self._steps(engines, faults), *_tasks(engines, faults)) if faults or not move.fault]
+
+    def _steps(self, engines: Processes, faults: bool) -> Iterator[Move]:
+        for world, ranks in stepping(engines).items():
+            peers = parties(engines, world.ids)
             cut = any(not peer.engine or world not in (peer.group, peer.spare) for peer in peers)
             yield from (Move(((key, _STEP_FAILED),), cut, not cut) for key in ranks)
             if len(ranks) == world.size:
                 stepped = p.Stepped(max(peer.engine.vote for peer in peers if peer.engine))
                 if any(self._changes(peer, stepped) for peer in peers):
-                    yield from _collective(cluster, world.ids, stepped, _STEP_FAILED)
-
-
-_DEADLINES = p.Deadlines()
+                    yield from _collective(world.ids, stepped, _STEP_FAILED, faults)
 
 
 def keyed(cluster: Cluster) -> list[tuple[int, Process]]:
-    keys = [*range(len(cluster.processes) - 1), COORDINATOR]
-    return [(key, process) for key, process in zip(keys, cluster.processes, strict=True) if process]
+    engines = [(key, process) for key, process in enumerate(cluster.engines) if process]
+    return [*engines, (COORDINATOR, cluster.processes[COORDINATOR] or _DEAD)]
 
 
-def parties(cluster: Cluster, members: Iterable[int]) -> list[Process]:
+def parties(engines: Processes, members: Iterable[int]) -> list[Process]:
     """The processes of `members`. One that has not started looks like one that has died."""
-    last = len(cluster.processes) - 1
-    return [(cluster.processes[member] if member < last else None) or _DEAD for member in members]
+    return [(engines[member] if member < len(engines) else None) or _DEAD for member in members]
 
 
-def stepping(cluster: Cluster) -> dict[World, list[int]]:
+def stepping(engines: Processes) -> dict[World, list[int]]:
     """Who is free to step, by the world it would step in."""
     worlds: dict[World, list[int]] = {}
-    for process in cluster.processes:
+    for process in engines:
         if process and (engine := process.engine) and engine.can_step and engine.world:
             worlds.setdefault(engine.world, []).append(engine.member)
     return worlds
 
 
-def _collective(cluster: Cluster, party: tuple[int, ...], good: p.Event, bad: p.Event) -> Iterator[Move]:
+def _collective(party: tuple[int, ...], good: p.Event, bad: p.Event, faults: bool) -> Iterator[Move]:
     """It completes; or it tears, with or without a death, and only some of the party see it complete."""
     yield Move(tuple((key, good) for key in party), certain=True)
-    for victim in (None, *party) if cluster.faults else ():
+    for victim in (None, *party) if faults else ():
         rest = [key for key in party if key != victim]
         for results in itertools.product((good, bad), repeat=len(rest)):
             if good in results and bad in results:
                 yield Move(tuple(zip(rest, results, strict=True)), fault=True, dies=victim)
 
 
-def _tasks(cluster: Cluster) -> Iterator[Move]:
-    for key, process in keyed(cluster):
-        if (job := process.job) is None:
+def _tasks(engines: Processes, faults: bool) -> Iterator[Move]:
+    for key, process in enumerate(engines):
+        if process is None or (job := process.job) is None:
             continue
         party = job.task.party(job.resize)
-        peers = parties(cluster, party)
+        peers = parties(engines, party)
         if not party:
             yield Move(((key, _FINISHED),), certain=True)
         elif key == party[0] and all(peer.job == job for peer in peers):
-            yield from _collective(cluster, party, _FINISHED, _FAILED)
+            yield from _collective(party, _FINISHED, _FAILED, faults)
         # A task may notice that a peer has gone, or may hang. One in the pause has its group's deadline.
         cut = job.task is not Task.CONNECT and any(job.resize.after not in (o.group, o.spare) for o in peers)
         yield Move(((key, _FAILED),), cut and job.paused, not cut)
@@ -236,6 +240,6 @@ def _operator(cluster: Cluster) -> Iterator[Move]:
         world, size = coordinator.ledger.world, cluster.sizes[0]
         for leave in dict.fromkeys((world.ids[size:], world.ids[:-size])):
             yield Move(((COORDINATOR, p.Requested(plan_resize(world, size, leave=leave))),), certain=True)
-    for key, process in keyed(cluster):
+    for key, process in enumerate(cluster.engines):
         if process is _DEAD and key in coordinator.running - coordinator.lost:
             yield Move(((COORDINATOR, p.Lost(key)),))

@@ -104,7 +104,7 @@ def stop_when_a_step_fails(state, event):
     ("bug", "sizes", "options", "kind"),
     [
         (switch_without_the_gate, (2, 3), {"faults": 0}, "order"),
-        (guess_a_commit, (2, 1), {}, "order"),
+        (guess_a_commit, (2, 1), {}, "split"),
         (let_joiners_regroup_alone, (1, 2), {"faults": 2}, "split"),
         (wait_without_deadlines, (1, 2), {}, "deadlock"),
         (never_stop_asking, (1, 2), {}, "endless"),

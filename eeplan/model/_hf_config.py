@@ -14,7 +14,7 @@ from eeplan.errors import PlanError
 from eeplan.model._model import ITEM_BYTES, MAX_LAYERS, CacheGroup, Model, Part
 
 _LAYER_TYPES = {
-    **dict.fromkeys(("full_attention", "attention", "deepseek_sparse_attention", "*", 1), "full"),
+    **dict.fromkeys(("full_attention", "attention", "deepseek_sparse_attention", "indexed_attention", "*", 1), "full"),
     **dict.fromkeys(("linear_attention", "mamba", "M"), "state"),
     **dict.fromkeys(("mlp", "moe", "-", "E"), "none"),
     "sliding_attention": "sliding",
@@ -27,8 +27,16 @@ _SHAPES_THE_CACHE = re.compile(
     r"^(compress_rat|index_|indexer_types|linear_att|linear_num|mamba_d_|ssm_|state_size|conv_|lru_|rwkv|swa_"
     r"|sparse_att|hybrid_|block_(configs|types)|layers?_.*types?$|attention_(layers|types|other|window|hidden)"
     r"|local_att|global_(head|attn)|num_global_|num_kv_shared|kv_shar|use_cla|(add_)?cross_att|is_encoder_dec"
-    r"|num_key_value_heads_per|per_layer_config|window_size|dense_attention|mem_len|num_loops|total_ut_steps)"
+    r"|num_key_value_heads_per|per_layer_config|window_size|dense_attention|mem_len|num_loops|total_ut_steps"
+    r"|n_recurrent_|kv_source)"
 )
+# Families whose code shapes the cache in a way that no key shows.
+_HIDDEN = {
+    "cpmant": "a learned prompt in its cache",
+    "longcat_flash": "two attention caches in each layer",
+    "mimo_v2_flash": "more KV heads in its sliding layers",
+    "xlstm": "an xLSTM state",
+}
 _ALIASES = {"fp8": "float8_e4m3fn", "fp8_e4m3": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2"}
 _SCALED = {
     "fp8_per_token_head": "float8_e4m3fn",
@@ -51,10 +59,10 @@ class _Config:
                 self.values = {k: config.get(k) for k in ("dtype", "torch_dtype")}
                 self.values.update((k, v) for k, v in inner.items() if v is not None)
         for key in ("attn_config", "ffn_config"):
-            if isinstance(inner := config.get(key), Mapping):
+            if isinstance(inner := self.values.get(key), Mapping):
                 self.values = {**inner, **self.values}
         self.unread = {key for key, value in self.values.items() if value}
-        self.family = str(self.get("model_type") or "model")
+        self.family = str(self.get("model_type") or ("longcat_flash" if self.get("zero_expert_num") else "model"))
 
     def get(self, *keys: str) -> Any:
         self.unread.difference_update(keys)
@@ -93,9 +101,9 @@ def read(config: Mapping[str, Any], dtype: str | None, indexer_dtype: str | None
             "config.to_dict(), or give the path to eeexec.load_model"
         )
     c = _Config(config)
-    layers = whole(
-        "num_hidden_layers", c.number("num_hidden_layers", "n_layer", "n_layers", "num_layers"), 1, MAX_LAYERS
-    )
+    listed = len(blocks) if isinstance(blocks := c.values.get("layers_block_type"), list) else None
+    layers = c.number("num_hidden_layers", "n_layer", "n_layers", "num_layers", default=listed)
+    layers = whole("num_hidden_layers", layers, 1, MAX_LAYERS)
     drafts = c.number("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules", default=0)
     drafts = whole("draft layers", drafts * c.number("mtp_transformer_layers", default=1), 0, 64)
     try:
@@ -114,7 +122,7 @@ def read(config: Mapping[str, Any], dtype: str | None, indexer_dtype: str | None
         draft_layers=drafts,
         query_heads=c.query_heads(default=0),
         experts=c.number("n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts", default=0),
-        top_k=c.number("num_experts_per_tok", "experts_per_token", "top_k_experts", "moe_top_k", default=0),
+        top_k=c.number("num_experts_per_tok", "experts_per_token", "top_k_experts", "moe_top_k", "moe_topk", default=0),
         unmodelled=unmodelled,
         name=c.family,
     )
@@ -128,6 +136,8 @@ def _dtype(name: str, value: Any, *others: str) -> str:
 def _groups(c: _Config, layers: int, drafts: int, dtype: str | None, indexer: str | None) -> Iterator[CacheGroup]:
     if c.get("compress_ratios", "compress_rates"):
         raise _Unmodelled("a cache that is compressed layer by layer (compress_ratios)")
+    if c.family in _HIDDEN:
+        raise _Unmodelled(_HIDDEN[c.family])
     plain = _dtype("torch_dtype", c.get("dtype", "torch_dtype") or "bfloat16")
     dtype = plain if dtype is None else _dtype("dtype", dtype, *_SCALED)
     if ITEM_BYTES.get(dtype, 1) > 1:
@@ -154,6 +164,8 @@ def _groups(c: _Config, layers: int, drafts: int, dtype: str | None, indexer: st
             size = whole("attention_chunk_size", window[1], 1)
             yield CacheGroup(name, members, *_attention(c, dtype, plain), kind="chunked", window=size)
     if c.get("index_head_dim", "index_topk"):
+        if not c.get("kv_lora_rank") or set(kinds) != {"full"}:
+            raise _Unmodelled("a sparse-attention indexer over layers that are not all MLA")
         yield _indexer(c, layers, drafts, indexer or ("fp8" if dtype == "fp8_ds_mla" else plain))
 
 
@@ -164,6 +176,9 @@ def _layer_kinds(c: _Config, layers: int) -> list[str]:
     if named := c.per_layer(layers, "layer_types", "layers_block_type", "hybrid_override_pattern", "attn_type_list"):
         if unknown := sorted({repr(name) for name in named if name not in _LAYER_TYPES}):
             raise _Unmodelled(f"layers of type {', '.join(unknown)}")
+        if "indexed_attention" in named and not c.get("index_head_dim"):
+            raise _Unmodelled("indexed_attention layers with no index_head_dim")
+        c.get("global_attn_every_n_layers")  # It only repeats the list.
         return [_LAYER_TYPES[name] for name in named]
     if period := c.number("full_attention_interval", default=0):
         return every(period, "state")
@@ -204,7 +219,7 @@ def _attention(c: _Config, dtype: str, plain: str) -> tuple[int, list[Part]]:
     if dtype == "fp8_ds_mla":
         raise PlanError("dtype='fp8_ds_mla' needs a config with kv_lora_rank; use 'fp8_per_token_head'")
     keys = ("num_key_value_heads", "num_kv_heads", "n_head_kv", "kv_n_heads", "multi_query_group_num")
-    if c.get("multi_query") and not c.get("new_decoder_architecture"):
+    if (c.get("multi_query") and not c.get("new_decoder_architecture")) or c.get("attn_type") == "multiquery_attention":
         heads = 1
     elif c.get("multi_query_attention") is False or c.get(*keys, "num_attention_groups") is None:
         heads = c.query_heads()

@@ -1,10 +1,12 @@
 """One rank's paged tensors, and the copies between them and a staging buffer."""
 
+import functools
 import math
 import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
+import numpy as np
 import torch
 
 from eeexec.kv._tensors import extents_of
@@ -144,7 +146,10 @@ class Cache:
     def unpack(self, leg: kv.Leg, buffer: torch.Tensor) -> None:
         """Scatter what `pack` made into the leg's destination slots."""
         for rows, index, packed in self._copies(leg, "dst", buffer):
-            if len(index) == 1:
+            if rows.is_cpu:  # torch scatters word by word; numpy copies an opaque item whole.
+                item = f"V{rows.shape[-1] * rows.element_size()}"
+                rows.numpy().view(item)[tuple(each.numpy() for each in index)] = packed.numpy().view(item)
+            elif len(index) == 1:
                 rows.index_copy_(0, index[0], packed)
             else:
                 rows[index] = packed
@@ -165,28 +170,32 @@ class Cache:
             leg.src_slots if side == "src" else leg.dst_slots,
             leg.heads.start - self._shards[leg.group].heads.start,
         )
-        words = {n: buffer[: len(buffer) // n * n].view(dtype) for n, dtype in _WORDS.items() if len(buffer) >= n}
+        words: dict[int, torch.Tensor] = {}
         widest = 4 if self.device.type == "npu" else 16
         cells, known = tokens * heads, {}
         for number, layer in enumerate(leg.layers):
             for part, offset, piece in self._pieces[leg.group, layer]:
                 blocks, block_size, _, size = piece.shape
                 if block_size not in known:
-                    found = strips(slots, leg.lengths, block_size)
-                    known[block_size] = [(row, torch.from_numpy(index).to(self.device)) for row, index in found]
+                    found = _strips(slots.tobytes(), leg.lengths.tobytes(), block_size)
+                    known[block_size] = [(row, index.to(self.device)) for row, index in found]
                 start, width = cells * (number * leg.cell_bytes + part.start) + offset, len(part)
                 block_stride, token_stride, head_stride, _ = piece.stride()
                 n = math.gcd(widest, start, width, size, piece.storage_offset(), piece.data_ptr(), *piece.stride()[:3])
                 cache = piece.view(_WORDS[n]) if n > 1 else piece
+                if n not in words:
+                    words[n] = buffer[: buffer.numel() // n * n].view(_WORDS[n])
+                joined = size == width and (heads == 1 or head_stride == size)
+                cell = (1, heads * size // n) if joined else (heads, size // n)
                 base = cache.storage_offset() + first * head_stride // n
                 for row, index in known[block_size]:
-                    shape, each = (row, heads, size // n), block_size // row
+                    shape, each = (row, *cell), block_size // row
                     strides = token_stride // n, head_stride // n, 1
                     packed = words[n].as_strided(
-                        (len(index), *shape), (row * heads * width // n, heads * width // n, width // n, 1),
+                        (index.numel(), *shape), (row * heads * width // n, heads * width // n, width // n, 1),
                         words[n].storage_offset() + start // n,
                     )  # fmt: skip
-                    start += len(index) * row * heads * width
+                    start += index.numel() * row * heads * width
                     if each == 1 or block_stride == block_size * token_stride:
                         yield (
                             cache.as_strided((blocks * each, *shape), (block_stride // each // n, *strides), base),
@@ -198,6 +207,12 @@ class Cache:
                             (blocks, each, *shape), (block_stride // n, row * strides[0], *strides), base
                         )
                         yield rows, (index // each, index % each), packed
+
+
+@functools.lru_cache(maxsize=32)  # The packs of a leg mostly differ in their layers alone.
+def _strips(slots: bytes, lengths: bytes, block_size: int) -> list[tuple[int, torch.Tensor]]:
+    found = strips(np.frombuffer(slots, np.int64), np.frombuffer(lengths, np.int64), block_size)
+    return [(row, torch.from_numpy(index)) for row, index in found]
 
 
 def _shards(model: Model, layout: Layout, rank: int) -> dict[str, Shard]:

@@ -20,3 +20,9 @@ def advance(state: State, event: Event) -> tuple[State, tuple[Effect, ...]]:
     if isinstance(state, Coordinator):
         return advance_coordinator(state, event)
     raise PlanError(f"state={reprlib.repr(state)} is not a machine; pass an Engine or a Coordinator")
+
+
+def checked_advance(function: Advance) -> Advance:
+    if not callable(function):
+        raise PlanError(f"advance={reprlib.repr(function)} is not a function; pass one like elastic.advance")
+    return function

@@ -136,7 +136,9 @@ class Model:
     def _skip(self, process: Process, store: p.Observed | None) -> Process:
         """Forget writes that are done or can no longer take effect: no version of the ledger ever returns."""
         machine, outbox, *rest = attrs.astuple(process, recurse=False)
-        return self._process(machine, tuple(it for it in outbox if store and self._write(store, it) is not store), *rest)
+        return self._process(
+            machine, tuple(it for it in outbox if store and self._write(store, it) is not store), *rest
+        )
 
     def moves(self, cluster: Cluster) -> list[Move]:
         alive = [(key, process) for key, process in keyed(cluster) if process.machine]
@@ -232,7 +234,7 @@ def _tasks(engines: Processes, faults: bool) -> Iterator[Move]:
 
 
 def _operator(cluster: Cluster) -> Iterator[Move]:
-    """Ask for the next size, with the highest or the lowest ranks leaving; perhaps report a death."""
+    """Ask for the next size, with the highest or the lowest ranks leaving; perhaps cancel, or report a death."""
     coordinator = (cluster.processes[COORDINATOR] or _DEAD).machine
     if not isinstance(coordinator, Coordinator) or coordinator.ledger is None:
         return
@@ -240,6 +242,8 @@ def _operator(cluster: Cluster) -> Iterator[Move]:
         world, size = coordinator.ledger.world, cluster.sizes[0]
         for leave in dict.fromkeys((world.ids[size:], world.ids[:-size])):
             yield Move(((COORDINATOR, p.Requested(plan_resize(world, size, leave=leave))),), certain=True)
+    if cluster.faults and coordinator.resize and not coordinator.cancel:
+        yield Move(((COORDINATOR, p.Decided(commit=False)),), fault=True)
     for key, process in enumerate(cluster.engines):
         if process is _DEAD and key in coordinator.running - coordinator.lost:
             yield Move(((COORDINATOR, p.Lost(key)),))

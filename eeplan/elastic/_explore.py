@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import attrs
 
 from eeplan._values import instance, items, whole
-from eeplan.elastic._advance import Advance
+from eeplan.elastic._advance import Advance, checked_advance
 from eeplan.elastic._advance import advance as real_advance
 from eeplan.elastic._cluster import Cluster, Model, Move
 from eeplan.elastic._properties import Properties
@@ -145,12 +145,10 @@ def explore(
     chain = tuple(whole("size", size, minimum, MAX_SIZE) for size in items("sizes", sizes, 5))
     if len(chain) < 2:
         raise PlanError(f"sizes={reprlib.repr(chain)} has {len(chain)}; give a first size and 1 to 4 more")
-    if not callable(advance):
-        raise PlanError(f"advance={reprlib.repr(advance)} is not a function; pass one like elastic.advance")
     whole("max_states", max_states, 1)
     spare = 1 if instance("move_in_pause", move_in_pause, bool) else None
     world = World.of(chain[0], experts=minimum, slots_per_rank=1, warm_in_pause=warm_in_pause, spare=spare)
-    model = Model(advance)
+    model = Model(checked_advance(advance))
     search = _Search(model, model.start(world, chain[1:], faults))
     properties = Properties(world, chain, faults)
     example, broken, path = 0, None, []

@@ -132,9 +132,9 @@ class Role(enum.Enum):
 class Resize(Drawn):
     """One attempt to go from one world to the next. In a `regroup`, those that leave have failed."""
 
-    before: World
-    after: World
-    regroup: bool = attrs.field(default=False, kw_only=True)
+    before: World = attrs.field(validator=_is(World))
+    after: World = attrs.field(validator=_is(World))
+    regroup: bool = attrs.field(default=False, kw_only=True, validator=_is(bool))
 
     @property
     def epoch(self) -> int:

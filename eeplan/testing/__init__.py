@@ -8,7 +8,23 @@ try:
 except ImportError as error:
     raise ImportError("eeplan.testing needs hypothesis: pip install hypothesis") from error
 
+from eeplan.testing._events import History, histories, sleep_calls
 from eeplan.testing._kv import Request, layouts, models, requests, routes
 from eeplan.testing._mapping import MappingError, check_mapping
+from eeplan.testing._step import batches, step_configs, sync_configs
 
-__all__ = ["MappingError", "Request", "check_mapping", "layouts", "models", "requests", "routes"]
+__all__ = [
+    "History",
+    "MappingError",
+    "Request",
+    "batches",
+    "check_mapping",
+    "histories",
+    "layouts",
+    "models",
+    "requests",
+    "routes",
+    "sleep_calls",
+    "step_configs",
+    "sync_configs",
+]

@@ -36,11 +36,6 @@ def whole(name: str, value: Any, low: int = 0, high: int = MAX_INT) -> int:
     return value  # type: ignore[no-any-return]
 
 
-def count(low: int = 0, high: int = MAX_INT) -> Any:
-    """An attrs converter that applies `whole` under the field's own name."""
-    return attrs.Converter(lambda value, field: whole(field.name, value, low, high), takes_field=True)
-
-
 def within(low: int = 0, high: int = MAX_INT) -> Callable[[Any, Any, Any], None]:
     """An attrs validator that applies `whole` under the field's own name, and stores the plain int."""
     return lambda self, field, value: object.__setattr__(self, field.name, whole(field.name, value, low, high))

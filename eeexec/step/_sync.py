@@ -1,5 +1,6 @@
 """The exchange of DP sync rows."""
 
+import operator
 import reprlib
 from collections.abc import Sequence
 from datetime import timedelta
@@ -12,7 +13,7 @@ from torch.distributed import distributed_c10d as c10d
 from eeexec.errors import PeerError
 from eeexec.groups import Group
 from eeplan import PlanError
-from eeplan._values import instance
+from eeplan._values import instance, seconds
 from eeplan.step import Decision, SyncConfig, decide
 from eeplan.step._row import checked_row
 
@@ -25,17 +26,16 @@ class DPSync:
 
     def __init__(self, config: SyncConfig, *, timeout: float | None = 60.0) -> None:
         self.config = instance("config", config, SyncConfig)
-        if timeout is not None and not (type(timeout) in (int, float) and 0.001 <= timeout <= 1e7):
-            raise PlanError(f"timeout={reprlib.repr(timeout)} is not a wait; use 0.001 to 1e7 seconds, or None")
-        self._wait: tuple[timedelta, ...] = () if timeout is None else (timedelta(seconds=timeout),)
+        self._wait = () if timeout is None else (timedelta(seconds=seconds("timeout", timeout)),)
         self._options: dict[str, Any] = {
             "all_gather": c10d.AllgatherOptions(),
             "all_reduce": dist.AllreduceOptions(),
             "gather": dist.GatherOptions(),
             "broadcast": dist.BroadcastOptions(),
         }
-        for options in self._options.values() if self._wait else ():
-            options.timeout = self._wait[0]
+        if self._wait:
+            for options in self._options.values():
+                options.timeout = self._wait[0]
         self._options["gather"].rootRank = self._options["broadcast"].rootRank = 0
         self._allocate()
 
@@ -46,8 +46,11 @@ class DPSync:
         ranks, width, device = self.config.ranks, self.config.width, self.config.carrier.device
         sizes = [ranks * width, ranks, width]
         with torch.inference_mode(False):
-            self._host = torch.zeros(sum(sizes), dtype=torch.int64, device="cpu", pin_memory=device != "cpu")
-            self._wire = self._host.to(device)
+            try:
+                self._host = torch.zeros(sum(sizes), dtype=torch.int64, device="cpu", pin_memory=device != "cpu")
+                self._wire = self._host.to(device)
+            except (RuntimeError, AssertionError) as error:
+                raise PlanError(f"device={device!r} cannot hold the rows here; use one that this torch has") from error
             self._rows, self._live, self._row = torch.split(self._wire, sizes)
             self._slots = list(self._rows.view(ranks, width))
             rows, live, self._staged = torch.split(self._host, sizes)
@@ -71,7 +74,7 @@ class DPSync:
         if isinstance(live, torch.Tensor):
             flags_on_device = not live.is_cpu
             live = live if flags_on_device else live.numpy()  # a view, so it still shows updates
-        if live is not None and not (hasattr(live, "__len__") and len(live) == config.ranks):
+        if live is not None and operator.length_hint(live) != config.ranks:
             raise PlanError(f"live={reprlib.repr(live)} is not a flag for each rank; pass {config.ranks} of them")
 
         on_device = self._wire is not self._host

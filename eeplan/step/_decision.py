@@ -188,6 +188,8 @@ def plan_action(config: SyncConfig, decision: Decision, row: Row, *, global_toke
     instance("decision", decision, Decision)
     row = checked_row(config, row)
     mode, synced = MODES[row[MODE]], config.carrier is not None
+    if len(decision.tokens) != (config.dp if synced else 1):
+        raise PlanError(f"decision has {len(decision.tokens)} dp ranks; pass what decide gave for this config")
 
     tokens: tuple[int, ...] | None
     logprob_tokens: tuple[int, ...] | None
@@ -198,8 +200,10 @@ def plan_action(config: SyncConfig, decision: Decision, row: Row, *, global_toke
     else:
         tokens = logprob_tokens = None
 
-    if mode in RESTING:
-        peers_run = decision.any_tokens if synced else config.dp > 1 and not config.dwdp
+    if synced and not decision.any_tokens:
+        do = Do.NOTHING  # even with an empty batch in hand: nobody would join its collectives
+    elif mode in RESTING:
+        peers_run = synced or (config.dp > 1 and not config.dwdp)
         do = (Do.INNER_IDLE if mode is PREBUILT else Do.IDLE) if peers_run else Do.NOTHING
     elif decision.any_extend and converts_to_extend(
         mode, any_extend=decision.any_extend, prefill_graph=decision.prefill_graph, tokens=tokens

@@ -6,7 +6,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from eeplan._values import count, instance, one_of, whole
+from eeplan._values import instance, one_of, whole, within
 from eeplan.errors import PlanError
 
 MAX_TOKENS = 2**24
@@ -42,8 +42,8 @@ def flag(default: bool = False) -> Any:
 
 def number(default: int | None, low: int, high: int) -> Any:
     """A whole number. It may be None where None is its default."""
-    check = count(low, high)
-    return attrs.field(default=default, converter=attrs.converters.optional(check) if default is None else check)
+    check = within(low, high)
+    return attrs.field(default=default, validator=attrs.validators.optional(check) if default is None else check)
 
 
 def text(default: str | None) -> Any:

@@ -43,7 +43,7 @@ class SyncConfig:
 
     # What the carrier depends on.
     device: str = text("cpu")  # torch's name for the model's device type
-    prefer_device: bool = flag()  # a device collective stalls no overlapped scheduling, or may
+    prefer_device: bool = flag()  # scheduling does not overlap the pass, or may wait for it
     offloaded: bool = flag()  # device memory is released
     elastic_ep: int | None = number(None, 1, MAX_RANKS)  # ranks that serve, once the world has grown
     elastic_world: int | None = number(None, 1, MAX_RANKS)  # ranks of that world, joining ones included

@@ -1,15 +1,28 @@
-"""vllm-ascend's forward context, run from its wheel with stand-ins for vLLM and the NPU."""
+"""vllm-ascend's forward context, run from its wheel with stand-ins for vLLM and the NPU.
 
+`python -m tests.peers.ascend_forward CHECKOUT` runs its unit tests from a vllm-ascend checkout, against its own
+code and against ours.
+"""
+
+import ast
 import enum
 import logging
+import math
+import shutil
+import sys
+import tempfile
 from contextlib import contextmanager
-from functools import partial
+from pathlib import Path
 from types import SimpleNamespace as NS
 
+import pytest
+
+from eeexec.frameworks.vllm_ascend import forward_context as ours
 from tests.peers import wheel
-from tests.peers.source import definitions, installed, module, run_file
+from tests.peers.source import definitions, installed, module, run_file, with_packages
 
 HOST = "vllm_ascend.ascend_forward_context"
+HOOK = "set_additional_forward_context"
 Device = enum.Enum("Device", ["A2", "A3", "A5", "_310P"])
 
 
@@ -22,6 +35,12 @@ class Engine:
     """The answers of the stand-ins. `configure` sets them and gives the matching vllm_config."""
 
     context = platform_hook = None
+
+    def adopt(self):
+        """Make the changes that docs/vllm-ascend.md gives."""
+        for name in set(ours.__all__) - {HOOK}:
+            setattr(self.host, name, getattr(ours, name))
+        setattr(self.platform.NPUPlatform, HOOK, staticmethod(getattr(ours, HOOK)))
 
     def configure(
         self,
@@ -108,7 +127,6 @@ def ascend():
         "speculative_enable_dispatch_gmm_combine_decode": lambda config: engine.fuses,
     }
     stand_ins = [
-        module("vllm", envs=engine.envs),
         engine.envs,
         module("vllm.logger", logger=logging.getLogger("vllm stand-in")),
         module("vllm.config", CUDAGraphMode=enum.Enum("CUDAGraphMode", ["NONE", "FULL"]), VllmConfig=object),
@@ -128,9 +146,46 @@ def ascend():
         module("vllm_ascend.ops.fused_moe.moe_comm_method", get_moe_comm_method=lambda kind: ("method", kind)),
         module("vllm_ascend.utils", **utils),
     ]
-    engine.host = module(HOST)
-    with installed([*stand_ins, engine.host]):
+    engine.host, engine.platform = module(HOST), module("vllm_ascend.platform", envs_vllm=engine.envs, **utils)
+    with installed(with_packages([*stand_ins, engine.host, engine.platform])):
         run_file(engine.host, root / "ascend_forward_context.py")
-        hook = definitions(root / "platform.py", ["set_additional_forward_context"], dict(vars(engine.host)))
-        engine.their_hook = partial(hook["set_additional_forward_context"].__func__, None)
+        vars(engine.platform).update(math=math)
+        hook = definitions(root / "platform.py", [HOOK], vars(engine.platform))
+        engine.platform.NPUPlatform = type("NPUPlatform", (), hook)
+        engine.their_hook = getattr(engine.platform.NPUPlatform, HOOK)
         yield engine
+
+
+def _hook_tests(checkout):
+    """A test file of the platform's tests that call the hook. Its other tests need all of vLLM."""
+    tree = ast.parse((checkout / "tests/ut/test_platform.py").read_text())
+    (case,) = (node for node in tree.body if getattr(node, "name", "") == "TestNPUPlatform")
+    case.body = [node for node in case.body if node.name == "mock_vllm_config" or HOOK in node.name]
+    return f"""
+from unittest import TestCase as TestBase
+from unittest.mock import MagicMock, patch
+from vllm.config import CUDAGraphMode
+from vllm_ascend.ascend_forward_context import MoECommType, override_mrv2_in_profile_run
+from vllm_ascend.platform import NPUPlatform
+{ast.unparse(case)}
+    def setUp(self):
+        self.platform = NPUPlatform()
+"""
+
+
+def main(checkout):
+    checkout, worst = Path(checkout), 0
+    for whose in ("theirs", "ours"):
+        with ascend() as engine, tempfile.TemporaryDirectory() as folder:
+            engine.configure()
+            if whose == "ours":
+                engine.adopt()
+            Path(folder, f"test_{whose}_hook.py").write_text(_hook_tests(checkout))
+            shutil.copy(checkout / "tests/ut/test_ascend_forward_context.py", Path(folder, f"test_{whose}.py"))
+            print(f"{whose}:")
+            worst = max(worst, pytest.main(["-q", "-p", "no:cacheprovider", folder]))
+    return worst
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

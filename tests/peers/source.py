@@ -15,6 +15,17 @@ def module(name, **contents):
     return made
 
 
+def with_packages(modules):
+    """`modules` and the packages above them, each an attribute of its parent."""
+    tree = {m.__name__: m for m in modules}
+    for name in list(tree):
+        while "." in name:
+            parent, _, last = name.rpartition(".")
+            setattr(tree.setdefault(parent, module(parent)), last, tree[name])
+            name = parent
+    return list(tree.values())
+
+
 @contextmanager
 def installed(modules):
     """Put `modules` in `sys.modules` for a while."""

@@ -25,11 +25,6 @@ def grid(**axes):
     return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
 
 
-def adopt(engine):
-    for name in ours.__all__:
-        setattr(engine.host, name, getattr(ours, name))
-
-
 def plain(attributes):
     """What is set, in a form that compares."""
     kept = {name: value for name, value in attributes.items() if value is not None and name != "dp_metadata"}
@@ -157,7 +152,7 @@ def test_an_unknown_token_count_comes_from_the_attention_metadata(engine):
 
 
 def test_configuring_twice_leaves_nothing_stale_and_keeps_a_mask_that_fits(engine):
-    adopt(engine)
+    engine.adopt()
     vllm_config = engine.configure(tp=2, max_requests=8, max_batched_tokens=64)
     address = ours.get_mc2_mask().data_ptr()
     assert ours.select_moe_comm_method(16, vllm_config).name == "ALLTOALL"
@@ -165,16 +160,24 @@ def test_configuring_twice_leaves_nothing_stale_and_keeps_a_mask_that_fits(engin
     ours.set_mc2_mask(vllm_config, "cpu")
     assert ours.select_moe_comm_method(16, vllm_config).name == "MC2"
     assert ours.get_mc2_mask().data_ptr() == address
-    assert "mc2_mask" not in attributes(engine, ours, vllm_config, 100)  # no mask, rather than a short one
     vllm_config.scheduler_config.max_num_batched_tokens = 128
     ours.set_mc2_mask(vllm_config, "cpu")
-    assert len(attributes(engine, ours, vllm_config, 100)["mc2_mask"]) == 100
+    assert len(ours.get_mc2_mask()) == 128
+
+
+def test_a_reserved_mask_that_is_too_short_gives_way_to_a_spare_at_a_fixed_address(engine):
+    vllm_config, addresses = engine.configure(tp=8, max_batched_tokens=100), set()
+    for tokens in (100, 97):
+        with ours.set_ascend_forward_context(None, vllm_config, tokens):
+            assert engine.context.mc2_mask.tolist() == [row < tokens for row in range(104)]
+            addresses.add(engine.context.mc2_mask.data_ptr())
+    assert len(addresses) == 1
 
 
 def test_a_draft_is_planned_by_whether_it_has_experts_itself(engine):
     settings = {"tp": 4, "dp": 2, "experts": 0, "draft": MOE_DRAFT}
     assert "moe_comm_type" not in attributes(engine, engine.host, engine.configure(**settings), 5, is_draft_model=True)
-    adopt(engine)
+    engine.adopt()
     got = attributes(engine, ours, engine.configure(**settings), 5, [5, 9], is_draft_model=True)
     assert (got["moe_comm_type"].name, got["mc2_mask"]) == ("MC2", [True] * 5 + [False] * 7)
     got = attributes(engine, ours, engine.configure(tp=4, draft=DENSE_DRAFT), 5, is_draft_model=True)
@@ -199,6 +202,8 @@ def test_an_unknown_interface_is_explained(engine):
     vllm_config = engine.configure(tp=2)
     with pytest.raises(InterfaceError, match=r"was given novelty.*0\.23\.0"):
         attributes(engine, ours, vllm_config, 1, novelty=1)
+    with pytest.raises(InterfaceError, match="was given novelty"):
+        ours.set_additional_forward_context(None, vllm_config, None, novelty=1)
     del vllm_config.parallel_config.enable_expert_parallel
     with pytest.raises(InterfaceError, match="enable_expert_parallel"):
         attributes(engine, ours, vllm_config, 1)

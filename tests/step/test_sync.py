@@ -2,6 +2,7 @@
 
 import os
 import random
+from unittest import mock
 
 import attrs
 import pytest
@@ -36,6 +37,7 @@ def test_each_action():
     assert actions(config, PREFILL, DECODE, DECODE) == [Do.RUN, Do.EXTEND, Do.EXTEND]
     assert actions(config, PREFILL, DECODE, None) == [Do.RUN, Do.RUN, Do.IDLE]
     assert actions(config, PREFILL, DECODE, DECODE, live=(True, True, False))[:2] == [Do.RUN, Do.RUN]
+    assert actions(config, Batch(Mode.DECODE), None, None) == [Do.NOTHING] * 3  # alone, it would hang
     assert actions(attrs.evolve(config, skip=True), None) == [Do.IDLE]
     assert actions(attrs.evolve(config, skip=True, dwdp=True), None) == [Do.NOTHING]
 
@@ -98,7 +100,9 @@ ROW = step.sync_row(PAIR, DECODE)
         (lambda: step.decide(PAIR, [ROW, ROW], live=[True]), "live"),
         (lambda: step.decide(PAIR, [ROW, ROW], live=[0, 2]), "live"),
         (lambda: step.plan_action(PAIR, None, ROW), "decision"),
+        (lambda: step.plan_action(SyncConfig(dp=3), step.decide(PAIR, [ROW, ROW]), ROW), "decision has 2"),
         (lambda: DPSync(PAIR, timeout=float("nan")), "timeout"),
+        (lambda: DPSync(SyncConfig(dp=2, prefer_device=True, device="abacus")), "device='abacus'"),
         (lambda: DPSync(PAIR).exchange(None, ROW), "group"),
         (lambda: DPSync(PAIR).exchange(None, (2**63, *ROW[1:])), "row"),
     ],
@@ -142,6 +146,28 @@ def mixed_steps(me, settings, steps):
 )
 def test_hundreds_of_mixed_steps(settings):
     assert set().union(*local.run(mixed_steps, 4, settings, 300)) == set(Do)
+
+
+def with_twin_buffers(me):
+    """The device path, with a second CPU tensor in the device's place: what is copied back, and from where."""
+    config, group, copy, copies = SyncConfig(dp=2), me.group(), torch.Tensor.copy_, []
+    with mock.patch.object(torch.Tensor, "to", lambda tensor, device: tensor.clone()):
+        sync = DPSync(config)
+
+    def noting(target, source, **options):
+        if target.untyped_storage().data_ptr() == sync._host.data_ptr():
+            copies.append(source.data_ptr())
+        return copy(target, source, **options)
+
+    with pytest.raises(PlanError, match="live="):
+        sync.exchange(group, ROW, live=torch.tensor(1))
+    with mock.patch.object(torch.Tensor, "copy_", noting):
+        rows = [step.sync_row(config, Batch(Mode.DECODE, requests=n + me.rank)) for n in (1, 5, 9)]
+        return [sync.exchange(group, row).tokens for row in rows], len(copies), len(set(copies))
+
+
+def test_each_exchange_makes_one_copy_to_the_host_from_one_buffer():
+    assert local.run(with_twin_buffers, 2) == [([(1, 2), (5, 6), (9, 10)], 3, 1)] * 2
 
 
 def lose_a_rank(me, settings, dies):

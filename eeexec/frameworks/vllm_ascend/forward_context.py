@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from eeexec.frameworks._interface import need, reading, unknown
-from eeexec.frameworks.vllm_ascend._step_config import config_of, device_of, has_experts
+from eeexec.frameworks.vllm_ascend._step_config import cached_config, device_of, graph_sizes_of, moe_settings
 from eeexec.step import ForwardContext, MaskBuffer
 from eeplan import step
 
@@ -56,13 +56,8 @@ def _their(host: Any, comm: step.MoEComm | None) -> Any:
 def select_moe_comm_method(num_tokens: int, vllm_config: Any, is_draft_model: bool = False) -> Any:
     """vllm-ascend's `MoECommType` for a step of `num_tokens` tokens, or None for a dense model."""
     host, draft = _module(), bool(is_draft_model)
-    comm, _ = step.choose_moe_comm(config_of(host, vllm_config, draft), num_tokens, draft=draft)
+    comm, _ = step.choose_moe_comm(cached_config(**moe_settings(host, vllm_config, draft)), num_tokens, draft=draft)
     return _their(host, comm)
-
-
-def _graph_sizes(vllm_config: Any) -> tuple[int, ...]:
-    compilation = vllm_config.compilation_config
-    return (compilation.max_cudagraph_capture_size,) if compilation.cudagraph_capture_sizes else ()
 
 
 @reading("vllm-ascend")
@@ -75,7 +70,7 @@ def set_mc2_tokens_capacity(vllm_config: Any, max_num_reqs: int, uniform_decode_
         max_batched_tokens=vllm_config.scheduler_config.max_num_batched_tokens or 1,
         max_requests=max_num_reqs,
         decode_tokens=uniform_decode_query_len,
-        graph_sizes=_graph_sizes(vllm_config),
+        graph_sizes=graph_sizes_of(vllm_config),
         prefill_mc2=bool(host.get_ascend_config().enable_prefill_mc2),
     ).mc2_capacity
 
@@ -89,7 +84,7 @@ def set_mc2_mask(vllm_config: Any, device: Any) -> None:
         experts=int(host.is_moe_model(vllm_config) or (has_draft and host.is_drafter_moe_model(vllm_config))),
         tp=vllm_config.parallel_config.tensor_parallel_size,
         max_batched_tokens=vllm_config.scheduler_config.max_num_batched_tokens,
-        graph_sizes=_graph_sizes(vllm_config),
+        graph_sizes=graph_sizes_of(vllm_config),
     ).mask_size
     old, new = host.get_mc2_mask(), torch.zeros(size, dtype=torch.bool, device=device)
     if size and (old is None or old.device != new.device or len(old) < size):
@@ -99,56 +94,47 @@ def set_mc2_mask(vllm_config: Any, device: Any) -> None:
 _buffer_over = functools.lru_cache(1)(MaskBuffer)
 
 
+@functools.cache
+def _spare(device: torch.device, size: int) -> MaskBuffer:
+    """Kept for good, as a captured graph may read it."""
+    with torch.inference_mode(False):
+        return MaskBuffer(torch.zeros(size, dtype=torch.bool, device=device))
+
+
 def _buffer(host: Any, plan: step.ForwardPlan) -> MaskBuffer | None:
-    """The reserved mask, if this pass has experts and fits in it."""
+    """The reserved mask if this pass has experts, or a spare one where the reserved one is too short."""
     mask = None if plan.moe_comm is None else host.get_mc2_mask()
     if mask is None:
         return None
     buffer = _buffer_over(mask)
-    return buffer if plan.padded_tokens <= buffer.size else None
+    return buffer if plan.padded_tokens <= buffer.size else _spare(mask.device, plan.padded_tokens)
 
 
-def _plan(
-    host: Any,
-    vllm_config: Any,
-    attn_metadata: Any,
-    num_tokens: int | None,
-    across_dp: Any,
-    dp_metadata: Any,
-    real_tokens: int | None = None,
-    draft: bool = False,
-) -> tuple[step.ForwardPlan, dict[str, Any]]:
-    """The plan, and the attributes that both model runners take from it."""
+def _counts(attn_metadata: Any, num_tokens: int | None, across_dp: Any) -> tuple[int, list[int]]:
+    """This rank's token count, and every dp rank's."""
     if num_tokens is None:
         layer = next(iter(attn_metadata.values()), None) if isinstance(attn_metadata, dict) else attn_metadata
-        tokens, flashcomm = 0 if layer is None else layer.num_actual_tokens, (False, False)
-    else:
-        tokens, flashcomm = num_tokens, (host.enable_sp(vllm_config), host.flashcomm2_enable())
-    if dp_metadata is not None:
-        counts = dp_metadata.num_tokens_across_dp_cpu.tolist()
-    elif across_dp is not None and has_experts(host, vllm_config, draft):
-        counts = across_dp.tolist()
-    else:
-        counts = [tokens]
-    if tokens not in counts:  # taken from the attention metadata, it is the count before padding
-        counts = [tokens, *sorted(counts)[1:]]
+        num_tokens = 0 if layer is None else layer.num_actual_tokens
+    counts = [num_tokens] if across_dp is None else across_dp.tolist()
+    if num_tokens not in counts:  # it is the count before padding
+        counts[counts.index(min(counts))] = num_tokens
+    return num_tokens, counts
 
-    config = config_of(host, vllm_config, draft, host.get_tensor_model_parallel_world_size(), len(counts), flashcomm)
-    real = None if real_tokens is None else min(real_tokens, tokens)
-    plan = step.plan_forward(config, tokens, tuple(counts), real_tokens=real, draft=draft)
-    comm = _their(host, plan.moe_comm)
-    return plan, {
+
+def _attributes(plan: step.ForwardPlan, comm: Any, dp: int) -> dict[str, Any]:
+    """What both model runners take from a plan."""
+    return {
         "moe_comm_type": comm,
         "moe_comm_method": _module(_METHODS).get_moe_comm_method(comm),
-        "num_tokens": tokens,
+        "num_tokens": plan.tokens,
         "max_tokens_across_dp": plan.busiest,
         "padded_num_tokens": plan.padded_tokens,
-        "padded_length": plan.padded_tokens if config.dp > 1 and (plan.flashcomm1 or plan.flashcomm2) else None,
+        "padded_length": plan.padded_tokens if dp > 1 and (plan.flashcomm1 or plan.flashcomm2) else None,
         "pad_size": plan.pad_size,
         "flash_comm_v1_enabled": plan.flashcomm1,
         "flashcomm_v2_enabled": plan.flashcomm2,
         "mmrs_fusion": plan.mmrs_fusion,
-        "is_draft_model": draft,
+        "is_draft_model": plan.draft,
         "is_draft_model_prefill": False,
         "capturing": False,
         "mc2_mask": None,
@@ -189,18 +175,19 @@ def set_ascend_forward_context(
         skip_compiled=skip_compiled,
     ):
         try:
-            context = host.get_forward_context()
-            plan, planned = _plan(
-                host,
-                vllm_config,
-                attn_metadata,
-                num_tokens,
-                num_tokens_across_dp,
-                context.dp_metadata,
-                num_actual_tokens,
-                bool(is_draft_model),
-            )
-            vars(context).update(planned)
+            context, draft = host.get_forward_context(), bool(is_draft_model)
+            dp_metadata, tp = context.dp_metadata, host.get_tensor_model_parallel_world_size()
+            across_dp = num_tokens_across_dp if dp_metadata is None else dp_metadata.num_tokens_across_dp_cpu
+            tokens, counts = _counts(attn_metadata, num_tokens, across_dp)
+            settings = moe_settings(host, vllm_config, draft, tp * len(counts))
+            if dp_metadata is None and "experts" not in settings:  # a dense engine's ranks pad alone
+                counts = [tokens]
+            if num_tokens is not None:
+                settings["flashcomm1"], settings["flashcomm2"] = host.enable_sp(vllm_config), host.flashcomm2_enable()
+            config = cached_config(tp=tp, dp=len(counts), **settings)
+            real = None if num_actual_tokens is None else min(num_actual_tokens, tokens)
+            plan = step.plan_forward(config, tokens, counts, real_tokens=real, draft=draft)
+            vars(context).update(_attributes(plan, _their(host, plan.moe_comm), config.dp))
             context.layer_idx = model_instance.model.start_layer if host.has_layer_idx(model_instance) else None
             buffer = _buffer(host, plan)
         except AttributeError as error:
@@ -232,12 +219,28 @@ def set_additional_forward_context(
     cudagraph_runtime_mode: Any = None,
     batch_descriptor: Any = None,
     ubatch_slices: Any = None,
+    **others: Any,
 ) -> dict[str, Any]:
-    """For `NPUPlatform`, as a static method: the extra attributes of model runner v2."""
+    """For `NPUPlatform`, as a static method: the extra attributes of model runner v2.
+
+    As the original does, it leaves the collective to whichever `select_moe_comm_method` is in place.
+    """
+    if others:
+        raise unknown("vllm-ascend", f"set_additional_forward_context was given {', '.join(others)}")
     if not vllm_config.use_v2_model_runner:
         return {}
-    host = _module()
-    plan, planned = _plan(host, vllm_config, attn_metadata, num_tokens, num_tokens_across_dp, dp_metadata)
+    host, platform, known = _module(), _module("vllm_ascend.platform"), num_tokens is not None
+    tokens, counts = _counts(attn_metadata, num_tokens, dp_metadata and dp_metadata.num_tokens_across_dp_cpu)
+    config = cached_config(
+        device=device_of(host),
+        experts=int(platform.is_moe_model(vllm_config)),
+        tp=_module("vllm.distributed").get_tensor_model_parallel_world_size(),
+        dp=len(counts),
+        flashcomm1=known and platform.enable_sp(vllm_config),
+        flashcomm2=known and platform.flashcomm2_enable(),
+    )
+    plan = step.plan_forward(config, tokens, counts)
+    attributes = _attributes(plan, host.select_moe_comm_method(plan.busiest, vllm_config), config.dp)
     if buffer := _buffer(host, plan):
-        planned["mc2_mask"] = buffer.write(plan)
-    return {**planned, "in_profile_run": host.get_mrv2_in_profile_run(), "sinks": False}
+        attributes["mc2_mask"] = buffer.write(plan)
+    return {**attributes, "in_profile_run": host.get_mrv2_in_profile_run(), "sinks": False}

@@ -1,0 +1,128 @@
+"""The ports that each server opens, and clashes between those that share a machine."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from eeplan import kv
+from eeplan.deployment._finding import Finding, Unknown
+from eeplan.deployment._flags import ASCEND_CONNECTORS, NIXL_CONNECTORS, OWN_CONNECTOR
+from eeplan.deployment._server import Server
+from eeplan.deployment._syntax import UNKNOWN
+from eeplan.errors import PlanError
+from eeplan.layout import Layout
+from eeplan.views import format_ranges
+
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
+_END = 65536
+
+
+class _Claim(NamedTuple):
+    """The ports that the setting `name` of `server` opens."""
+
+    server: Server
+    name: str
+    ports: range
+
+    def __str__(self) -> str:
+        return f"{self.server.flag(self.name)} takes port{'s' * (len(self.ports) > 1)} {format_ranges(self.ports)}"
+
+
+def _dp_ranks(server: Server) -> range:
+    """The data-parallel ranks of this launch."""
+    if (rank := server["dp_rank"]) is not None:
+        return range(rank, rank + 1)
+    local = server["dp"] if server["dp_local"] is None else server["dp_local"]
+    return range(server["dp_start"], server["dp_start"] + local)
+
+
+def _for_each_rank(server: Server, name: str, layout: Layout) -> range:
+    """A rank's port is the setting plus its number, and each node takes an even share of the ranks."""
+    ranks = _dp_ranks(server)
+    if not ranks or not server[name]:
+        return range(0)
+    offsets = [endpoint.port - 1 for endpoint in kv.plan_endpoints(layout, "host", 1, dp_rank=ranks[-1])]
+    ports = range(server[name] + ranks[0] * layout.ranks, server[name] + offsets[-1] + 1)
+    if server["nodes"] == 1 or len(ranks) < server["dp"]:
+        return ports
+    share = -(-len(ports) // server["nodes"])
+    return ports[server["node"] * share :][:share]
+
+
+def _ports(server: Server, name: str) -> range:
+    one = range(server[name], server[name] + 1) if server[name] else range(0)
+    if name == "port":
+        return range(0) if server.framework != "sglang" and server["headless"] else one
+    if name == "bootstrap_port":
+        return one if server.role == "prefill" and not server["node"] else range(0)
+    if name == "nixl_port":
+        return _for_each_rank(server, name, Layout()) if server.connector in NIXL_CONNECTORS else range(0)
+    opens = server.connector == OWN_CONNECTOR and server["role"] != "kv_consumer"
+    if not (opens if name == "own_port" else server.connector in ASCEND_CONNECTORS):
+        return range(0)
+    pp = 1 if server.connector == "MooncakeLayerwiseConnector" else server["pp"]
+    return _for_each_rank(server, name, Layout(tp=server["tp"], pp=pp, pcp=server["pcp"]))
+
+
+def _claims(server: Server) -> Iterator[_Claim]:
+    for name in ("port", "bootstrap_port", "nixl_port", "own_port", "kv_port"):
+        try:
+            if server.get(name) is not None and (ports := _ports(server, name)):
+                yield _Claim(server, name, ports)
+        except (Unknown, PlanError):  # Either has a finding of its own.
+            continue
+
+
+def _machine(server: Server) -> str:
+    """What the launch calls its machine, if it names one. Names are compared, never resolved."""
+    names = (
+        name.lower() for name in (server.get("host"), server.get("address")) if name not in (None, "0.0.0.0", "::")
+    )
+    name = next(filter(None, names), "")
+    return _LOOPBACK[0] if name in _LOOPBACK else name
+
+
+def _share_a_machine(a: Server, b: Server) -> bool | None:
+    """None if the scripts do not say."""
+    names, one_script = {_machine(a), _machine(b)}, a.source == b.source and a.local and b.local
+    if a is b or (len(names) == 1 and "" not in names and UNKNOWN not in _machine(a)):
+        return True
+    if len(names) == 2 and not names & {"", _LOOPBACK[0]}:
+        return None if UNKNOWN in "".join(names) else False
+    if a.role == b.role and a.get("node") != b.get("node"):
+        return False
+    return True if one_script and not any(s.get("node") or s.get("headless") for s in (a, b)) else None
+
+
+def _free(claim: _Claim, others: Sequence[_Claim]) -> int:
+    """The closest value of the claim's setting, upwards if there is room, that clashes with nothing."""
+    start, size = claim.ports.start, len(claim.ports)
+    taken = sorted((other.ports.start, other.ports.stop) for other in others if other is not claim)
+    for first in (start, 1024 + start - claim.server[claim.name]):
+        for low, high in taken:
+            first = high if low < first + size and first < high else first
+        if first + size <= _END:
+            break
+    return int(claim.server[claim.name] + first - start)
+
+
+def clashes(servers: Sequence[Server]) -> Iterator[Finding]:
+    claims = [claim for server in servers for claim in _claims(server)]
+    for number, claim in enumerate(claims):
+        server = claim.server
+        found = [
+            (shared, other)
+            for other in itertools.islice(claims, number)
+            if claim.ports.start < other.ports.stop and other.ports.start < claim.ports.stop
+            if (shared := _share_a_machine(other.server, server)) is not False
+        ]
+        if claim.ports.stop > _END:
+            cure = server.flag(claim.name, _free(claim, claims))
+            yield server.finding("error", "ports", f"{claim}, but ports end at {_END - 1}; use {cure}")
+        elif found:
+            shared, other = max(found, key=lambda pair: bool(pair[0]))
+            message = (
+                f"port clash{'' if shared else ', if they share a machine'}: {claim}, and at {other.server.where} "
+            )
+            cure = server.flag(claim.name, _free(claim, claims))
+            yield server.finding("error" if shared else "warning", "ports", f"{message}{other}; use {cure}")

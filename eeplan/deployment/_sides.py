@@ -1,0 +1,110 @@
+"""What prefill and decode must agree on, and what each says about the other."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from eeplan.deployment._arguments import brief
+from eeplan.deployment._finding import Finding, Severity
+from eeplan.deployment._flags import ASCEND_CONNECTORS, KNOWN_CONNECTORS, NIXL_CONNECTORS
+from eeplan.deployment._read import SIDES, cache_dtype, role_flag
+from eeplan.deployment._rules import sure_of_blocks
+from eeplan.deployment._server import Server
+from eeplan.deployment._syntax import UNKNOWN
+
+_FULL_WIDTH = ("auto", "float16", "bfloat16", "float32")
+
+
+def _differ(p: Server, d: Server, name: str, severity: Severity = "error", why: str = "") -> Finding:
+    message = f"the sides disagree: prefill ({p.source}:{p.line}) has {p.flag(name)} and decode {d.flag(name)}{why}"
+    source, target = (p, d) if p.gives(name) else (d, p)
+    return d.finding(severity, "mismatch", f"{message}; use {target.flag(name, source[name])} on both")
+
+
+def both_present(servers: Sequence[Server]) -> Iterator[Finding]:
+    present = {server.role for server in servers} - {""}
+    if len(present) == 1:
+        (side,) = set(SIDES) - present
+        flag = role_flag(servers[0], side)
+        message = f"no server is {side}, so no pair was checked; pass its script too, and give it {flag}"
+        yield Finding("warning", "mismatch", "", message)
+    elif not present:
+        yield Finding("note", "mismatch", "", "no server is prefill or decode, so each was checked on its own")
+
+
+def has_rules(server: Server) -> Iterator[Finding]:
+    if server.framework != "sglang" and server.connector not in (None, *KNOWN_CONNECTORS):
+        yield server.finding("note", "refused", f"what {server.connector} refuses, and its ports, are not checked")
+
+
+def same_connector(p: Server, d: Server) -> Iterator[Finding]:
+    if p.framework != d.framework:
+        message = f"the sides disagree: prefill runs {p.framework} and decode {d.framework}; use one on both"
+        yield d.finding("error", "mismatch", message)
+    elif p.connector != d.connector:
+        name = next(name for name in ("connector", "module", "role") if p.get(name) != d.get(name))
+        yield _differ(p, d, name)
+
+
+def same_model(p: Server, d: Server) -> Iterator[Finding]:
+    names = p["model"], d["model"]
+    if None in names or UNKNOWN in "".join(names) or names[0] == names[1]:
+        return
+    if p.connector in NIXL_CONNECTORS and d.connector == p.connector and d["nixl_hash"]:
+        yield _differ(p, d, "model", why=", and NIXL's handshake compares them as text")
+    elif len({re.split(r"[/\\]", name.lower().rstrip("/"))[-1] for name in names}) > 1:
+        yield _differ(p, d, "model", "warning")
+
+
+def same_dtype(p: Server, d: Server) -> Iterator[Finding]:
+    types = {cache_dtype(p), cache_dtype(d)}
+    name = "cache_dtype" if p["cache_dtype"] != d["cache_dtype"] else "dtype"
+    if len(types) > 1:
+        might_agree = "auto" in types and types.issubset(_FULL_WIDTH)
+        yield _differ(p, d, name, "warning" if might_agree else "error")
+
+
+def known_blocks(p: Server, d: Server) -> Iterator[Finding]:
+    known = p.framework == "sglang" or p.connector in NIXL_CONNECTORS
+    if known and p.framework == d.framework and not sure_of_blocks(p, d):
+        given, silent = (p, d) if p.gives("block_size") else (d, p)
+        message = f"{given.role} has {given.flag('block_size')}, and this side leaves it to its attention back end, "
+        cure = f"so the two were not compared; use {given.flag('block_size')} here too"
+        yield silent.finding("warning", "mismatch", message + cure)
+
+
+def kept_block_size(server: Server) -> Iterator[Finding]:
+    if server.block_size != server["block_size"]:
+        message = f"vllm-ascend replaces {server.flag('block_size')} by 128 under prefix caching or chunked prefill; "
+        yield server.finding("warning", "refused", message + f"use {server.flag('block_size', 128)}")
+
+
+def declared_size(server: Server, servers: Sequence[Server], side: str, size: str) -> Iterator[Finding]:
+    """vllm-ascend's connectors take both sides' sizes from their JSON, not from the flags."""
+    described = [server] if server.role == side else [s for s in servers if s.role == side]
+    described = [s for s in described if s.framework == server.framework]
+    name = f"{side}.{size}"
+    if server.framework != "vllm-ascend" or server.connector not in ASCEND_CONNECTORS:
+        return
+    said, required = server[name], server.connector != "MooncakeLayerwiseConnector"
+    if said is None and required and size != "pp":
+        cure = server.flag(name, described[0][size] if described else f"{side}'s {size}")
+        yield server.finding("error", "mismatch", f"{server.connector} needs both sides' sizes in its JSON; add {cure}")
+    elif said is None and not (required and name == "prefill.pp" and server.role == "decode"):
+        return
+    elif described and all(s[size] != (said or 1) for s in described):
+        unused = size == "dp" and server.role != side
+        message = f"the sides disagree: {server.flag(name)}, but {side} has {described[0].flag(size)}; "
+        cure = f"use {size}_size={described[0][size]} in the JSON of both sides"
+        yield server.finding("warning" if unused else "error", "mismatch", message + cure)
+
+
+def declared_split(p: Server, d: Server) -> Iterator[Finding]:
+    """Decode works out for itself which prefill stage has which layer."""
+    if d.framework != "vllm-ascend" or d.connector not in ("MooncakeConnectorV1", "MooncakeHybridConnector"):
+        return
+    said = d["prefill.layer_split"]
+    if p["pp"] > 1 and (real := p.split()) != (assumed := said or p.replace("layer_split", None).split()):
+        counts = [brief(",".join(map(str, split))) for split in (real, assumed)]
+        message = f"the sides disagree: prefill splits its layers {counts[0]}, and decode pulls them as {counts[1]}; "
+        cure = f"use {d.flag('prefill.layer_split', real)}, as a string"
+        yield d.finding("error" if said else "warning", "mismatch", message + cure)

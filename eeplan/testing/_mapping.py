@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import hypothesis
+import numpy as np
 from hypothesis import errors
 from hypothesis import strategies as st
 
@@ -56,11 +57,12 @@ class _Blocks:
                 "return kv.Leg values or None for any other request"
             )
         src, dst = whole("src_rank", src, 0, len(self.sources) - 1), whole("dst_rank", dst, 0, len(self.targets) - 1)
-        slots = [[whole("block", block, 0, MAX_BLOCK_ID) * self.size] for block in (src_block, dst_block)]
+        src_block, dst_block = (whole("block", block, 0, MAX_BLOCK_ID) for block in (src_block, dst_block))
+        runs = np.array([[src_block], [dst_block], [1]]) * self.size
         ours, theirs = self.sources[src], self.targets[dst]
         layers = tuple(n for n in ours.layers if n in theirs.layers and n < self.end)
         heads = range(max(ours.heads.start, theirs.heads.start), min(ours.heads.stop, theirs.heads.stop))
-        return kv.Leg(src, dst, self.group.name, layers, heads, self.group.cell_bytes, slots[0], slots[1], [self.size])
+        return kv.Leg(src, dst, self.group.name, layers, heads, self.group.cell_bytes, *runs)
 
     def moves(self, legs: Iterable[kv.Leg]) -> str:
         moves = sorted(

@@ -26,6 +26,12 @@ class Page(Figure):
         return file.getvalue()
 
 
+def _blank(width: float, height: float) -> Page:
+    page = Page((width, height), dpi=100)
+    page.set_layout_engine("none")  # whatever the user's settings say
+    return page
+
+
 def _lines(text: str, letters: int) -> list[str]:
     lines = (printable(line, 4 * letters) for line in text.split("\n")[:8])
     return [part for line in lines for part in textwrap.wrap(line, letters)]
@@ -97,7 +103,7 @@ def draw(title: str, rows: Sequence[Row]) -> Figure:
         write("\n".join(row.notes), 9)
 
     tall = top + MARGIN
-    page = Page((WIDTH, tall), dpi=100, layout="none")
+    page = _blank(WIDTH, tall)
     for top, text, style in texts:
         page.text(MARGIN / WIDTH, 1 - top / tall, text, va="top", **style)
     for row, top in tops:
@@ -114,7 +120,7 @@ def draw_text(text: str) -> Figure:
     """Lines of text as they stand: the picture of a table."""
     lines = [printable(line, 200) for line in text.split("\n")[:200]]
     width, height = 2 * MARGIN + 0.082 * max(map(len, lines)), 2 * MARGIN + 0.17 * len(lines)
-    page = Page((width, height), dpi=100, layout="none")
+    page = _blank(width, height)
     page.text(MARGIN / width, 0.5, "\n".join(lines), family="monospace", fontsize=9, va="center", linespacing=1.3)
     return _literal(page)
 

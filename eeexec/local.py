@@ -15,6 +15,9 @@ import torch.distributed as dist
 
 from eeexec.errors import PeerError
 from eeexec.groups import Group, connect_store, serve_store
+from eeplan._values import seconds, whole
+
+__all__ = ["Rank", "run"]
 
 T = TypeVar("T")
 
@@ -44,8 +47,8 @@ def _child(function: Callable[..., Any], me: Rank, args: tuple[Any, ...], parent
     torch.set_num_threads(1)
     try:
         parent.send((True, function(me, *args)))
-    except Exception:
-        parent.send((False, traceback.format_exc()))
+    except Exception as error:
+        parent.send((False, (f"{type(error).__name__}: {error}", traceback.format_exc())))
     parent.poll(None)  # Stay reachable for slower peers until the parent ends this process, or itself dies.
     os._exit(0)
 
@@ -58,6 +61,7 @@ def run(
     The function, its arguments and its result must pickle. An exception, a death or the deadline ends
     every process and raises `PeerError`. A rank in `may_die` that dies gives None instead.
     """
+    size, timeout = whole("size", size, 1, 1024), seconds("timeout", timeout)
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__])  # torch is imported once, not once a rank
     store = serve_store()
@@ -85,9 +89,13 @@ def run(
                 try:
                     finished, value = pipe.recv()
                 except (EOFError, ConnectionError):
-                    finished, value = rank in may_die, None
+                    if rank not in may_die:
+                        raise PeerError(f"rank {rank} died", rank) from None
+                    continue
                 if not finished:
-                    raise PeerError(f"rank {rank} failed:\n{value}" if value else f"rank {rank} died", rank)
+                    failure = PeerError(f"rank {rank} failed with {value[0]}", rank)
+                    failure.add_note(value[1])
+                    raise failure
                 results[rank] = value
         return results
     finally:

@@ -10,6 +10,8 @@ from eeplan._values import MAX_RANKS, instance, items, nearest, one_of, whole, w
 from eeplan.errors import PlanError
 from eeplan.model import CacheGroup, Model
 
+__all__ = ["Convention", "Layout", "Shard", "Share"]
+
 MAX_BLOCK_SIZE = 2**20
 
 Convention = Literal["vllm-ascend", "vllm", "sglang"]

@@ -1,12 +1,16 @@
 """The edges that carry a range of tokens, and how much each carries. No block table is needed for that."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 
 import attrs
 
 from eeplan._values import whole
+from eeplan.errors import PlanError
 from eeplan.kv._runs import count_common
 from eeplan.kv._wiring import Edge, Wiring
+
+_MAX_LISTED = 2**20
 
 
 @attrs.define(unsafe_hash=True)  # private and never changed; a frozen class is slower to build
@@ -25,6 +29,16 @@ class Flow:
     def into(self, rank: int) -> list[tuple[int, Edge]]:
         rank = whole("decode rank", rank, 0, len(self.groups[0][0].targets) - 1)
         return self._chosen([wiring.into(rank) for wiring, _ in self.groups])
+
+    def every_sender(self) -> range:
+        """For a listing of all the legs, which is refused if it would take minutes."""
+        counts = (count for wiring, _ in self.groups for count in wiring.edge_counts())
+        if any(total > _MAX_LISTED for total in itertools.accumulate(counts)):
+            raise PlanError(
+                f"these layouts have more than {_MAX_LISTED:,} legs, too many to list or draw; "
+                "use fewer context-parallel ranks, or ask for one rank with sends(rank) or receives(rank)"
+            )
+        return range(len(self.groups[0][0].sources))
 
     def _chosen(self, by_group: Iterable[Iterable[Edge]]) -> list[tuple[int, Edge]]:
         edges = [(number, edge) for number, edges in enumerate(by_group) for edge in edges]

@@ -57,8 +57,7 @@ class _Path:
 def _links(flow: Flow, number: int) -> dict[Cell, float]:
     """Bytes by (prefill rank, decode rank), in one cache group."""
     alone = attrs.evolve(flow, groups=[flow.groups[number]])
-    ranks = range(len(flow.groups[number][0].sources))
-    return {(src, dst): size for src in ranks for dst, size in alone.receivers_of(src).items()}
+    return {(src, dst): size for src in alone.every_sender() for dst, size in alone.receivers_of(src).items()}
 
 
 def _path(transfer: Transfer, number: int, token: int) -> _Path:

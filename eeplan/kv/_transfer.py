@@ -94,7 +94,7 @@ class Transfer(Drawn):
                 "tokens": tokens,
                 "bytes": size,
             }
-            for rank in range(self.routes.prefill.ranks)
+            for rank in self._flow.every_sender()
             for group, edge, tokens, size in self._flow.loads(self._flow.out_of(rank))
         ]
 

@@ -1,6 +1,8 @@
 """Which ranks feed which in one cache group: the intersection of two tables of shards."""
 
 import math
+from bisect import bisect, bisect_left
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -64,9 +66,13 @@ class Wiring:
 
     def _edge(self, source: Shard, place: int, dst: int) -> Edge:
         target = self.targets[dst]
-        layers = tuple(n for n in source.layers if target.layers[0] <= n <= target.layers[-1])
+        layers = source.layers[bisect_left(source.layers, target.layers[0]) : bisect(source.layers, target.layers[-1])]
         heads = range(max(source.heads.start, target.heads.start), min(source.heads.stop, target.heads.stop))
         return Edge(self._holders[source], place, dst, layers, heads, source.share, target.share)
+
+    def edge_counts(self) -> Iterator[int]:
+        """How many ranks read each distinct shard."""
+        return (int(_meets(shard, self._reader_boxes).sum()) for shard in self._holders)
 
     def out_of(self, rank: int, request_key: int) -> list[Edge]:
         if rank not in self._out:

@@ -123,6 +123,8 @@ def test_plans_print_readably():
 def test_thousands_of_ranks_and_millions_of_tokens():
     routes = kv.plan_routes(MLA, Layout(tp=64, pcp=32, dcp=64), Layout(tp=2048, dcp=2))
     assert sum(routes.senders_to(2047, range(50_000_000)).values()) == 25_000_000 * 2 * 16
+    with pytest.raises(PlanError, match="too many to list"):
+        routes.bind(range(1), [0], [0]).records()
 
 
 @pytest.mark.parametrize(

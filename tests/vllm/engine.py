@@ -180,6 +180,17 @@ class Engine:
         told = {(rank.stage, rank.tp_rank): rank.connector.get_handshake_metadata() for rank in self.ranks}
         self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(pickle.loads(pickle.dumps(told)))
 
+    def sleep(self):
+        assert self.scheduler.reset_prefix_cache(reset_connector=True)
+        for rank in self.ranks:
+            rank.connector.unregister_kv_caches()
+            rank.memory.zero_()
+
+    def wake(self):
+        for rank in self.ranks:
+            rank.connector.restore_kv_caches()
+        self.shake_hands()
+
     def close(self):
         for rank in self.ranks:
             rank.connector.shutdown()

@@ -11,6 +11,7 @@ import time
 import urllib.request
 from pathlib import Path
 
+PREFILL_BLOCK, DECODE_BLOCK = 128, 32
 ENVIRONMENT = {
     "PYTHONPATH": str(Path(__file__).parents[2]),
     "VLLM_TARGET_DEVICE": "cpu",
@@ -59,7 +60,9 @@ class Server(contextlib.AbstractContextManager):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         self.url, self.log, self._up = f"http://127.0.0.1:{port}", log, False
-        command = [os.environ["EEPLAN_VLLM_PYTHON"], "-m", "vllm.entrypoints.cli.main", "serve", str(model)]
+        # `vllm serve` itself wants a distribution named vllm.
+        command = [os.environ["EEPLAN_VLLM_PYTHON"], "-m", "vllm.entrypoints.launchers.api_server.entry"]
+        command += [f"--model={model}"]
         command += ["--host=127.0.0.1", f"--port={port}", "--served-model-name=model", "--enforce-eager"]
         # In float32, rounding does not decide between near ties, however a prompt is batched.
         command += ["--dtype=float32", "--max-model-len=1024", "--max-num-batched-tokens=1024", "--max-num-seqs=8"]

@@ -2,10 +2,14 @@
 
 import copy
 import socket
+from contextlib import closing
 
 import pytest
 
 from eeplan import PlanError
+from tests.transports import isolated
+from tests.vllm import official
+from tests.vllm.engine import Engine
 from tests.vllm.servers import TO_PREFILL
 
 PROMPT = list(range(100, 171))
@@ -58,8 +62,8 @@ def test_the_toy_notices_a_wrong_cell(pair):
         decode.serve(PROMPT, offer)
 
 
-@pytest.mark.parametrize("kinds", [FULL, STATE])
-def test_a_prefix_hit_leaves_its_blocks_unread(pair, kinds):
+@pytest.mark.parametrize(("kinds", "left"), [(FULL, 2), (STATE, 34)])
+def test_a_prefix_hit_leaves_its_blocks_unread(pair, kinds, left):
     prefill, decode = pair(kinds, {"block_size": 8})
     decode.serve(PROMPT[:40])
     offer = prefill.offer(PROMPT)
@@ -67,7 +71,7 @@ def test_a_prefix_hit_leaves_its_blocks_unread(pair, kinds):
     first[offer["remote_block_ids"][prefill.ranks[0].places["model.layers.0.attn"][0]][:4]] = -1
     assert decode.serve(PROMPT, offer) == 1
     prefill.run()
-    assert decode.serve(PROMPT[:66]) < 66 or kinds is STATE  # What was fetched is cached too.
+    assert decode.serve(PROMPT[:66]) == left  # Fetched blocks are cached too, but for a state.
 
 
 def test_a_request_that_needs_nothing_releases_prefill(pair, caplog):
@@ -167,25 +171,34 @@ def test_an_abort_on_prefill_makes_no_offer(start):
     assert not prefill.used
 
 
-def test_both_sides_sleep_and_wake(pair, caplog):
-    engines = prefill, decode = pair(FULL, {"tp": 2}, {"pp": 2})
-    assert decode.serve(PROMPT, prefill.offer(PROMPT)) == 1
-    prefill.run()
-    for engine in engines:
-        assert engine.scheduler.reset_prefix_cache(reset_connector=True)
-        for rank in engine.ranks * 2:  # Twice does no harm.
-            rank.connector.unregister_kv_caches()
-            rank.memory.zero_()
-    for rank in decode.ranks * 2:
-        rank.connector.restore_kv_caches()
-    assert decode.serve(range(50), prefill.offer(range(50))) == 50
+def serve_sleep_and_serve(_, transport):
+    computed = []
+    with official.importable():
+        prefill = Engine("kv_producer", tp=2, transport=transport)
+        decode = Engine("kv_consumer", pp=2, block_size=8, transport=transport)
+        with closing(prefill), closing(decode):
+            for _ in range(2):
+                computed.append(decode.serve(PROMPT, prefill.offer(PROMPT)))
+                prefill.run()
+                for change in (Engine.sleep, Engine.wake):
+                    for engine in (prefill, decode) * 2:  # Twice does no harm.
+                        change(engine)
+    return computed
+
+
+@pytest.mark.parametrize("transport", ["torch", "mooncake", "nixl"])
+def test_both_sides_sleep_and_wake(transport):
+    if reason := isolated.obstacle(transport):
+        pytest.skip(reason)
+    assert isolated.run(transport, serve_sleep_and_serve, 1, transport, timeout=240) == [[1, 1]]
+
+
+@pytest.mark.parametrize("sleeper", [0, 1])
+def test_a_cache_that_is_asleep_is_neither_read_nor_written(pair, caplog, sleeper):
+    engines = prefill, decode = pair()
+    engines[sleeper].sleep()
+    assert decode.serve(PROMPT, prefill.offer(PROMPT)) == len(PROMPT)
     assert "unregistered" in caplog.text
-    for rank in prefill.ranks:
-        rank.connector.restore_kv_caches()
-    for engine in engines:
-        engine.shake_hands()
-    assert decode.serve(PROMPT, prefill.offer(PROMPT)) == 1
-    prefill.run()
 
 
 def test_an_offer_for_another_prompt_is_released_not_used(pair, caplog):

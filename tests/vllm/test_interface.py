@@ -11,8 +11,10 @@ import torch
 
 from eeexec.frameworks import TESTED_WITH, InterfaceError
 from eeexec.frameworks.vllm import connector
+from eeexec.frameworks.vllm._caches import _PLAIN, _pages
 from tests import peers
 from tests.vllm.engine import configure, layer, vllm
+from tests.vllm.servers import DECODE_BLOCK, PREFILL_BLOCK
 
 FIRST = "model.layers.0.attn"
 
@@ -101,8 +103,6 @@ def test_a_cache_that_could_be_misread_is_refused(start, spoil, message):
 
 
 def test_the_back_ends_that_it_accepts_are_the_wheels():
-    from eeexec.frameworks.vllm._caches import _PLAIN
-
     sources = "".join(path.read_text() for path in (peers.wheel("vllm") / "vllm/v1/attention/backends").rglob("*.py"))
     assert [name for name in (*_PLAIN, "CPU_ATTN", "DEEPSEEK_V32_INDEXER") if f'return "{name}"' not in sources] == []
 
@@ -111,3 +111,18 @@ def test_without_vllm_the_module_imports_and_the_class_says_what_is_missing():
     code = "import sys; sys.modules['vllm'] = None; import eeexec.frameworks.vllm.connector as c; c.EeplanConnector"
     error = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=200).stderr
     assert "InterfaceError: eeplan does not know this vllm interface: cannot import" in error
+
+
+def test_pages_that_are_not_what_their_shape_says():
+    spec = SimpleNamespace(state_content_bytes=None, num_head_slots=None, tokens_per_state=1)
+    page = torch.arange(4 * 132)  # Four tokens of one head, each cell holding its own offset.
+    keys, scales = _pages(FIRST, spec, layer("DEEPSEEK_V32_INDEXER"), page.view(1, 1, 4, 132))
+    assert (keys[0, 2, 0].tolist(), scales[0, 2, 0].tolist()) == ([*range(256, 384)], [*range(520, 524)])
+    keys, values = _pages(FIRST, spec, layer("CPU_ATTN", isa="vec"), page[:24].view(1, 1, 4, 6))
+    assert (keys[0, 2, 0].tolist(), values[0, 2, 0].tolist()) == ([2, 6, 10], [18, 19, 20])
+
+
+def test_the_nixl_connector_refuses_the_block_sizes_of_the_real_servers(wheel):
+    ratio = vllm("distributed.kv_transfer.kv_connector.utils").TransferTopology.block_size_ratio
+    with pytest.raises(AssertionError, match="not divisible"):
+        ratio(SimpleNamespace(block_size=DECODE_BLOCK), PREFILL_BLOCK)

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.vllm.servers import Server, connector
+from tests.vllm.servers import DECODE_BLOCK, PREFILL_BLOCK, Server, connector
 
 pytestmark = [
     pytest.mark.opt_in,
@@ -18,7 +18,7 @@ pytestmark = [
     pytest.mark.skipif("EEPLAN_VLLM_MODEL" not in os.environ, reason="run by tests/vllm/run"),
 ]
 HOLD_SECONDS = 90
-SLEEPY = "--worker-cls=tests.vllm.sleepy.Worker"
+WORKER = "--worker-cls=tests.vllm.worker.Worker"
 FILLER = "The river runs past the mill, and the miller grinds the corn. "
 
 
@@ -41,16 +41,16 @@ def single(launch):
 
 @pytest.fixture(scope="module")
 def prefill(launch):
-    flags = "--block-size=128", "--tensor-parallel-size=3", *connector("kv_producer", hold_timeout=HOLD_SECONDS)
-    with launch("prefill", SLEEPY, *flags) as server:
+    flags = f"--block-size={PREFILL_BLOCK}", "--tensor-parallel-size=3", WORKER
+    with launch("prefill", *flags, *connector("kv_producer", hold_timeout=HOLD_SECONDS)) as server:
         yield server
     assert "Traceback" not in server.log.read_text()
 
 
 @pytest.fixture(scope="module")
 def decode(launch):
-    flags = "--block-size=32", "--pipeline-parallel-size=2", *connector("kv_consumer", timeout=20)
-    with launch("decode", SLEEPY, *flags) as server:
+    flags = f"--block-size={DECODE_BLOCK}", "--pipeline-parallel-size=2", WORKER
+    with launch("decode", *flags, *connector("kv_consumer", timeout=20)) as server:
         yield server
     assert "Traceback" not in server.log.read_text()
 
@@ -62,7 +62,7 @@ def test_decode_says_what_a_single_server_does_and_computes_no_prompt(single, pr
         offer = prefill.offer(prompt)
         assert decode.text(prompt, offer) == expected
     assert "apple" in expected
-    assert offer["remote_num_tokens"] > 128
+    assert offer["remote_num_tokens"] > PREFILL_BLOCK
     assert tokens == {"fetched": offer["remote_num_tokens"], "cached": 0, "computed": 0}
     prefill.wait_until_empty()
 

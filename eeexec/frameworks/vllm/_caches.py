@@ -61,7 +61,7 @@ def gather(value: Any, *axes: str) -> list[Any]:
     return values
 
 
-def _pages(name: str, spec: Any, layer: Any, tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
+def _pages(name: str, spec: Any, layer: Any, tensor: Any) -> tuple[torch.Tensor, ...]:
     """Views `[block, token, head, ...]` that make up an attention layer's cell."""
     backend, tokens = layer.get_attn_backend().get_name(), tensor.shape[2]
     packed = spec.state_content_bytes not in (None, _FP8_MLA_CELL if backend == "FLASHMLA_SPARSE" else None)

@@ -96,7 +96,7 @@ class WorkerSide:
 
     def _hold(self, name: str) -> Handle | None:
         try:
-            return self._sender and self._sender.hold(name, timeout=self._options.hold_timeout)
+            return self._sender.hold(name, timeout=self._options.hold_timeout) if self._sender else None
         except (PlanError, ExecError) as error:
             log.warning("Cannot hold %s: %s", name, error)
             return None

@@ -8,11 +8,15 @@ from collections.abc import Callable
 from typing import Generic, Self
 
 from eeexec.elastic._store import StoreLink
-from eeplan import PlanError, elastic
-from eeplan._values import instance, whole
+from eeplan import elastic
+from eeplan._values import instance, seconds, whole
 from eeplan.elastic import protocol as p
 from eeplan.elastic._advance import State
 from eeplan.elastic._trace import Entry
+
+
+def checked_wait(wait: float) -> float:
+    return 0.0 if wait == 0 else seconds("wait", wait)
 
 
 class Driver(Generic[State]):
@@ -47,8 +51,6 @@ class Driver(Generic[State]):
 
     def _pump(self, wait: float) -> None:
         """Handle all the news, waiting up to `wait` seconds for the first. Then look at the timer."""
-        if isinstance(wait, bool) or not isinstance(wait, int | float) or not 0 <= wait <= 1e6:
-            raise PlanError(f"wait={wait!r} is not a time; use seconds, from 0 to 1e6")
         try:
             for _ in range(self._news.qsize() or bool(wait)):
                 event, current = self._news.get(timeout=max(0.0, min(wait, self._due - time.monotonic())))

@@ -10,7 +10,7 @@ import torch
 
 from eeexec import devices
 from eeexec.elastic._attempt import Attempt, Hooks, connect, destroy, meet
-from eeexec.elastic._driver import Driver
+from eeexec.elastic._driver import Driver, checked_wait
 from eeexec.errors import ExecError
 from eeexec.groups import Group, connect_store
 from eeplan import PlanError, elastic
@@ -55,9 +55,9 @@ class EngineDriver(Driver[elastic.Engine]):
         groups: Mapping[str, str] | None = None,
         deadlines: elastic.Deadlines | None = None,
     ) -> None:
-        for name in ("stage", "kv_memory", "warm_up", "switch"):
-            if not callable(getattr(hooks, name, None)):
-                raise PlanError(f"hooks is a {type(hooks).__name__} without {name}(); see eeexec.elastic.Hooks")
+        for name in ("stage", "kv_memory", "warm_up", "switch", "counters", "sleeper"):
+            if not hasattr(hooks, name):
+                raise PlanError(f"hooks is a {type(hooks).__name__} without {name}; see eeexec.elastic.Hooks")
         wanted = {"ep": "cpu"} if groups is None else groups
         if not isinstance(wanted, Mapping) or not wanted:
             raise PlanError(f"groups={groups!r} names no group; pass a mapping such as {{'ep': 'cpu'}}")
@@ -101,6 +101,7 @@ class EngineDriver(Driver[elastic.Engine]):
         It blocks only for the pause, and for up to `wait` seconds when no step may run. It raises `ExecError`
         if the engine has to stop.
         """
+        wait = checked_wait(wait)
         self._pump(0.0 if self._next or self.state.can_step or not self.active else wait)
         while run := self._next:
             self._next = None

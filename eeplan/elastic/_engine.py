@@ -81,7 +81,7 @@ def advance_engine(engine: Engine, event: p.Event) -> Next:
     if engine.phase in (Phase.LEFT, Phase.STOPPED):
         return engine, ()
     after, effects = _react(engine, event)
-    if isinstance(event, p.Started) or _wait(after) != _wait(engine):
+    if isinstance(event, p.Started | p.TimedOut) or _wait(after) != _wait(engine):
         effects += (p.Arm("store" if after.overdue else _DEADLINE.get(after.phase)),)
     return after, effects
 
@@ -224,8 +224,10 @@ def _observed(e: Engine, seen: p.Observed) -> Next:
     if e.world is None:
         if pending and any(member.id == e.member for member in pending.joining):
             return _begin(e, pending, Phase.PREPARING)
+        if e.member >= seen.ledger.next_id:
+            return _stop(e, "no resize has named it; start only the ids that a notice gives")
         if e.member not in world.ids:
-            return _end(e, Phase.LEFT, Sign.GONE, f"no resize expects member {e.member}")
+            return _end(e, Phase.LEFT, Sign.GONE, "its resize is over")
         if world.epoch:
             return _stop(evolve(e, closed=seen.ledger.epoch), "a member cannot restart; resize to add one")
         return _serving(e.member, world), ()

@@ -37,6 +37,10 @@ class History:
     def __str__(self) -> str:
         return str(self.trace)
 
+    def _repr_pretty_(self, printer: Any, _cycle: bool) -> None:
+        """What hypothesis prints for a failing example."""
+        printer.text(str(self))
+
 
 @st.composite
 def histories(

@@ -1,17 +1,20 @@
 """Serve a MoE model on 2 engines, then 4, then 3, under traffic, and compare its tokens with a run on 2 alone."""
 
 import argparse
+import importlib.util
 import sys
 import tempfile
 from contextlib import ExitStack, closing
 from pathlib import Path
+
+from huggingface_hub import snapshot_download
 
 from eeexec.errors import ExecError
 from eeplan import PlanError
 from examples.engine import launch
 from examples.engine.checkpoint import GRANITE, write_tiny
 from examples.engine.cluster import Cluster
-from examples.engine.scenario import Traffic, agreement, prompts, resize_under_traffic
+from examples.engine.scenario import Traffic, agreement, prompts, resize_under_traffic, tokenizer
 
 
 def find_model(name: str, stack: ExitStack) -> str:
@@ -20,12 +23,15 @@ def find_model(name: str, stack: ExitStack) -> str:
         return write_tiny(stack.enter_context(tempfile.TemporaryDirectory()))
     if Path(name).is_dir():
         return name
-    from huggingface_hub import snapshot_download
-
-    return snapshot_download(name, allow_patterns=["config.json", "tokenizer.json", "model.safetensors"])
+    try:
+        return snapshot_download(name, allow_patterns=["config.json", "tokenizer.json", "model.safetensors"])
+    except (ValueError, OSError) as error:
+        raise PlanError(f"model={name!r} is no folder, and did not download; check the name ({error})") from error
 
 
 def main(args: argparse.Namespace, stack: ExitStack) -> int:
+    if args.ray and not importlib.util.find_spec("ray"):
+        raise PlanError("--ray needs Ray; pip install ray")
     model = find_model(args.model, stack)
     if args.ray and not launch.isolated():  # The model is on disk by now, so no network is needed.
         return launch.run_isolated(["-m", "examples.engine", *sys.argv[1:], "--model", model])
@@ -35,6 +41,8 @@ def main(args: argparse.Namespace, stack: ExitStack) -> int:
     with Cluster(model, 2, launcher=launcher) as cluster:
         requests = resize_under_traffic(Traffic(cluster, prompts(model), args.tokens), kill=args.kill)
     print(*cluster.notices, sep="\n")
+    for request in requests[: len(fixed)] if (words := tokenizer(model)) else ():
+        print(repr(words.decode(request.tokens)))
     same, shared, tokens = agreement(requests, fixed)
     print(f"{sum(request.done for request in requests)} of {len(requests)} requests finished")
     print(f"{same} equal the fixed run's; {shared} of {tokens} tokens come before any difference")

@@ -8,6 +8,8 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
+from eeplan import PlanError
+
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 _EXPERT_PARTS = ("input_linear", "output_linear")
 
@@ -15,6 +17,8 @@ _EXPERT_PARTS = ("input_linear", "output_linear")
 class Checkpoint:
     def __init__(self, folder: str) -> None:
         self.config = SimpleNamespace(**json.loads(Path(folder, "config.json").read_text()))
+        if (kind := getattr(self.config, "model_type", None)) != "granitemoe":
+            raise PlanError(f"model={folder!r} is of type {kind!r}; use a 'granitemoe', such as {GRANITE}")
         self._file = safe_open(Path(folder, "model.safetensors"), "pt")
 
     def dense(self) -> dict[str, torch.Tensor]:

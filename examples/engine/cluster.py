@@ -14,10 +14,12 @@ from typing import Any, Self
 from eeexec.elastic import CoordinatorDriver
 from eeexec.errors import ExecError
 from eeexec.groups import serve_store
-from eeplan import PlanError, elastic
+from eeplan import PlanError, elastic, sleep
 from examples.engine.checkpoint import Checkpoint
 from examples.engine.engine import MAX_LENGTH, Settings, serve
 from examples.engine.launch import Kill, Processes, RayActors
+
+PATIENT = elastic.Deadlines(step=120, roll_call=150)  # A CPU's step can be slow, and deaths are reported anyway.
 
 
 @dataclass
@@ -39,7 +41,7 @@ class Cluster:
         size: int,
         *,
         launcher: Processes | RayActors | None = None,
-        deadlines: elastic.Deadlines | None = None,
+        deadlines: elastic.Deadlines = PATIENT,
         target: Callable[[Settings, int], None] = serve,
         **world: Any,
     ) -> None:
@@ -54,13 +56,15 @@ class Cluster:
         self._folder = tempfile.TemporaryDirectory()  # Private, since what comes through its socket is unpickled.
         address = str(Path(self._folder.name, "socket"))
         self._listener = socket.create_server(address, family=socket.AF_UNIX)
-        self._settings = Settings(model, self.store.port, address, self.coordinator.deadlines)
+        self._settings = Settings(model, self.store.port, address, deadlines)
         self._launcher, self._target = launcher or Processes(), target
         self._kills: dict[int, Kill] = {}
         self._lines: dict[int, Connection] = {}
         try:
             self._start(first.ids)
-            self.run_until(lambda: len(self.reported("started")) == size)
+            self.run_until(lambda: len(self.reported("started")) == size or self.coordinator.state.lost)
+            if lost := sorted(self.coordinator.state.lost):
+                raise ExecError(f"members {lost} ended while starting; engines said {self.reported('stopped')}")
         except BaseException:
             self.close()
             raise
@@ -79,8 +83,10 @@ class Cluster:
         self._kills.pop(member, lambda: None)()
 
     def sleep(self, level: int = 1) -> list[Any]:
-        """Each engine's report. One engine is told, and its next step tells the rest."""
-        return self._ask(self.coordinator.world.ids[:1], ("sleep", level))
+        """Each engine's report. While they step, one engine is told, and its next step tells the rest."""
+        sleep.plan_sleep(sleep.Worker(), level=level)  # Refuses a bad level before it enters a collective.
+        members, awake = self.coordinator.world.ids, all(self.reported("awake")[-1:])
+        return self._ask(members[:1] if awake else members, ("sleep", level))
 
     def wake(self, tags: tuple[str, ...] | None = None) -> list[Any]:
         return self._ask(self.coordinator.world.ids, ("wake", tags))

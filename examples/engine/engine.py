@@ -75,8 +75,10 @@ class Engine:
             match self.front_end.recv():
                 case "request", request, tokens, limit:
                     self.waiting.append(Sequence(request, tokens, limit))
-                case "sleep", level:
+                case "sleep", level if self.sleeper.state.can_run:
                     self.signal = SLEEP + level
+                case "sleep", level:
+                    self._answer(lambda level=level: self.sleeper.sleep(level))
                 case "wake", tags:
                     self._answer(lambda tags=tags: self.sleeper.wake(tags))
 
@@ -122,9 +124,11 @@ class Engine:
 
     def _answer(self, call: Callable[[], object]) -> None:
         try:
-            self.front_end.send(("answer", call()))
+            answer = call()
         except (PlanError, ExecError) as error:
-            self.front_end.send(("answer", error))
+            answer = error
+        self.front_end.send(("awake", self.sleeper.state.can_run))
+        self.front_end.send(("answer", answer))
 
     def _release_weights(self, offload: bool) -> None:
         if not offload:  # On a CPU, weights that are offloaded to the host stay where they are.
@@ -188,14 +192,14 @@ class Engine:
         )
 
 
-def serve(settings: Settings, member: int) -> None:
+def serve(settings: Settings, member: int, kind: type[Engine] = Engine) -> None:
     """The life of one process or actor."""
     os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
     torch.set_num_threads(1)
     with Client(settings.front_end) as front_end:
         front_end.send(member)
         try:
-            engine = Engine(settings, member, front_end)
+            engine = kind(settings, member, front_end)
             with engine.driver:
                 front_end.send(("started",))
                 engine.run()

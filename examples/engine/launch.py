@@ -1,5 +1,6 @@
 """Where engines run: local processes, or Ray actors."""
 
+import fcntl
 import multiprocessing
 import os
 import shutil
@@ -14,6 +15,7 @@ from eeexec.errors import ExecError
 
 ROOT = str(Path(__file__).resolve().parents[2])
 Kill = Callable[[], None]
+_SIOCGIFFLAGS = 0x8913
 
 
 class Processes:
@@ -30,7 +32,15 @@ class Processes:
 
 def isolated() -> bool:
     """Whether loopback is this process's only network."""
-    return [name for _, name in socket.if_nameindex()] == ["lo"]
+    return [name for _, name in socket.if_nameindex() if _is_up(name)] == ["lo"]
+
+
+def _is_up(interface: str) -> bool:
+    """Some kernels put tunnel devices in every new namespace, and leave them down."""
+    if sys.platform != "linux":
+        return True
+    with socket.socket() as control:
+        return bool(fcntl.ioctl(control, _SIOCGIFFLAGS, interface.encode().ljust(40, b"\0"))[16] & 1)
 
 
 def run_isolated(arguments: list[str]) -> int:

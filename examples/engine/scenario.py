@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Callable
 from pathlib import Path
 
+from tokenizers import Tokenizer
+
 from examples.engine.cluster import Cluster, Request
 
 QUESTIONS = (
@@ -14,15 +16,17 @@ QUESTIONS = (
 )
 
 
+def tokenizer(model: str) -> Tokenizer | None:
+    path = Path(model, "tokenizer.json")
+    return Tokenizer.from_file(str(path)) if path.exists() else None
+
+
 def prompts(model: str) -> list[list[int]]:
     """The questions as the model's tokens, or fixed numbers for a model without a tokenizer."""
-    if not Path(model, "tokenizer.json").exists():
+    if (words := tokenizer(model)) is None:
         return [[(7 * row + 3 * at * at) % 64 for at in range(3 + 2 * row)] for row in range(4)]
-    from tokenizers import Tokenizer
-
-    tokenizer = Tokenizer.from_file(str(Path(model, "tokenizer.json")))
     turn = "<|start_of_role|>user<|end_of_role|>{}<|end_of_text|>\n<|start_of_role|>assistant<|end_of_role|>"
-    return [tokenizer.encode(turn.format(question)).ids for question in QUESTIONS]
+    return [words.encode(turn.format(question)).ids for question in QUESTIONS]
 
 
 class Traffic:

@@ -8,7 +8,6 @@ import torch
 
 from eeplan import elastic
 from examples.engine import engine
-from examples.engine.checkpoint import Checkpoint
 from examples.engine.scenario import agreement
 
 
@@ -17,7 +16,9 @@ def orders(model):
     return Path(model, "doom")
 
 
-class Probed(engine.Engine):
+class Metered(engine.Engine):
+    """Counts the tensor operations that adopting the experts takes."""
+
     def stage(self, resize, bridge):
         adopt = super().stage(resize, bridge)
 
@@ -25,13 +26,14 @@ class Probed(engine.Engine):
             """With spare memory, the pause must do without the bridge, the checkpoint and any copy."""
             if resize.after.spare is None:
                 bridge.destroy()
-            before = Checkpoint.reads
-            with _Operations() as operations:
+            with _Operations() as operations:  # A read of the checkpoint is one too.
                 adopt()
-            self.front_end.send(("moved in the pause", Checkpoint.reads - before + operations.count))
+            self.front_end.send(("moved in the pause", operations.count))
 
         return cut_off
 
+
+class Probed(Metered):
     def switch(self, world, groups):
         super().switch(world, groups)
         slots = self.experts.placement.slots
@@ -54,11 +56,7 @@ class _Operations(torch.overrides.TorchFunctionMode):
 
 
 def serve(settings, member):
-    real, read, doom = elastic.advance, Checkpoint.expert, orders(settings.model)
-
-    def expert(*args):
-        Checkpoint.reads += 1
-        return read(*args)
+    real, doom = elastic.advance, orders(settings.model)
 
     def advance(state, event):
         after, effects = real(state, event)
@@ -76,8 +74,8 @@ def serve(settings, member):
             return state, ()
         return after, effects
 
-    elastic.advance, Checkpoint.expert, Checkpoint.reads, engine.Engine = advance, expert, 0, Probed
-    engine.serve(settings, member)
+    elastic.advance = advance
+    engine.serve(settings, member, Probed)
 
 
 def check(traffic, fixed):

@@ -1,8 +1,10 @@
 """Kills a rank in each state of each role, on real processes under traffic."""
 
+import re
+
 import pytest
 
-from eeplan.elastic import Deadlines, Status
+from eeplan.elastic import Status, explore
 from examples.engine.cluster import Cluster
 from examples.engine.scenario import Traffic, prompts
 from tests.elastic import probe
@@ -20,22 +22,31 @@ AFTER = {
     "remaining": "gate switch max_counters capture",
     "removing": "gate",
 }
-PATIENT = Deadlines(step=120, roll_call=150)  # Deaths are reported, so no test waits these out.
 
 
 def _cases(points):
     return [(role, point) for role, names in points.items() for point in names.split()]
 
 
+@pytest.mark.parametrize(("sizes", "roles"), [((1, 2), ("existing", "new")), ((2, 1), ("remaining", "removing"))])
+def test_the_tables_name_every_state_that_a_role_passes_through(sizes, roles):
+    rows = explore(sizes, faults=0).example.records()
+    for member, role in enumerate(roles):
+        mine = [row for row in rows if row["actor"] == f"member {member}"]
+        points = {(re.findall(r"run (\w+)", row["effects"]) or [row["state"]])[0] for row in mine}
+        listed = set(f"{BEFORE[role]} {AFTER[role]}".split())
+        assert points - {"serving", "left"} <= listed <= points | {"joining", "gate"}
+
+
 @pytest.fixture(scope="module")
 def roomy(tiny):
-    with Cluster(tiny, 3, target=probe.serve, deadlines=PATIENT) as cluster:
+    with Cluster(tiny, 3, target=probe.serve) as cluster:
         yield cluster
 
 
 @pytest.fixture(scope="module")
 def tight(tiny):
-    with Cluster(tiny, 3, target=probe.serve, deadlines=PATIENT, spare=1, warm_in_pause=True) as cluster:
+    with Cluster(tiny, 3, target=probe.serve, spare=1, warm_in_pause=True) as cluster:
         yield cluster
 
 
@@ -81,7 +92,9 @@ def test_a_death_after_the_commit_leaves_the_rest_of_the_new_world(roomy, tiny, 
     assert set(roomy.coordinator.world.ids) == set(resize.after.ids) - {victim}
 
 
-@pytest.mark.parametrize("point", ["roll_call", "connect", "warm_group", "move", "ready", "switch", "max_counters", "capture"])
+@pytest.mark.parametrize(
+    "point", ["roll_call", "connect", "warm_group", "move", "ready", "switch", "max_counters", "capture"]
+)
 def test_a_second_death_in_the_regroup(roomy, tiny, fixed, point):
     traffic = _traffic_at(roomy, tiny, 4)
     second, first, *rest = roomy.coordinator.world.ids

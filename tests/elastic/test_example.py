@@ -68,11 +68,14 @@ def test_sleep_and_wake_give_the_same_tokens_before_and_after_a_resize(tiny, fix
 def test_sleeps_and_resizes_refuse_each_other(tiny, fixed):
     with Cluster(tiny, 2) as cluster:
         traffic, coordinator = Traffic(cluster, prompts(tiny), TOKENS), cluster.coordinator
+        with pytest.raises(PlanError, match="level=-1"):
+            cluster.sleep(-1)
         cluster.sleep()
+        assert [report.actions for report in cluster.sleep()] == [(), ()]
         coordinator.resize(3)
         traffic.settle()
         assert coordinator.world.size == 2
-        assert "wake it first" in cluster.notices[-1].reason
+        assert "wake it fully, then resize" in cluster.notices[-1].reason
         cluster.wake()
 
         coordinator.resize(3, hold=True)
@@ -85,10 +88,25 @@ def test_sleeps_and_resizes_refuse_each_other(tiny, fixed):
         assert agreement(traffic.finish(), fixed)[0] == len(cluster.requests)
 
 
+def test_a_death_during_a_sleep_stops_the_rest_with_the_reason(tiny):
+    with Cluster(tiny, 3) as cluster:
+        cluster.sleep()
+        cluster.kill(2)
+        with pytest.raises(ExecError, match=r"failed at size .*asleep"):
+            cluster.run_until(lambda: False, 100)
+
+
+def test_another_architecture_is_refused(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    with pytest.raises(PlanError, match="granitemoe"):
+        Cluster(str(tmp_path), 2)
+
+
 def test_ray_refuses_to_start_beside_another_network(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)  # Even without the guard, Ray could not start.
     monkeypatch.setattr(launch.os, "environ", {})
     monkeypatch.setattr(socket, "if_nameindex", lambda: [(1, "lo"), (2, "eth0")])
+    monkeypatch.setattr(launch, "_is_up", lambda _: True)
     with pytest.raises(ExecError, match="loopback"):
         launch.RayActors()
 

@@ -13,7 +13,7 @@ WORLD = World.of(4, hosts=["a", "a", "b", "b"], experts=8, slots_per_rank=4, por
 
 
 def test_an_impossible_size_names_the_minimum():
-    with pytest.raises(PlanError, match="size=1 .* the minimum size is 2"):
+    with pytest.raises(PlanError, match=r"size=1 .* the minimum size is 2"):
         plan_resize(World.of(2, experts=128, slots_per_rank=64), 1)
     assert plan_resize(World.of(2, experts=128, slots_per_rank=32, tp=4), 1).after.size == 1
 

@@ -45,8 +45,8 @@ def spell(spelling: str, value: Any) -> str:
 
 def brief(text: str) -> str:
     """A user's text, on one short line that a terminal will only print."""
-    text = "".join(c if c.isprintable() else " " for c in readable(text)[:161])
-    return text if len(text) <= 160 else text[:157] + "..."
+    text = " ".join("".join(c if c.isprintable() else " " for c in readable(text)).split())
+    return text if len(text) <= 200 else f"{text[:100]} ... {text[-95:]}"
 
 
 def _unresolved(what: str, text: str, outcome: str = "so the checks that need it did not run") -> Finding:

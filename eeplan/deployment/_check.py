@@ -15,6 +15,7 @@ from eeplan.deployment._cost import Cost, cost
 from eeplan.deployment._finding import SEVERITIES, Finding, Unknown
 from eeplan.deployment._read import SIDES, Deployment, cache_dtype
 from eeplan.deployment._server import Server
+from eeplan.deployment._shell import file_name
 from eeplan.errors import PlanError
 from eeplan.model import Model
 from eeplan.views import Record, Shown
@@ -67,7 +68,7 @@ class Report(Shown):
 
 def _preset(server: Server) -> str | None:
     """The preset that the served model is named after."""
-    name = re.split(r"[/\\]", (server.get("model") or "").lower().rstrip("/\\"))[-1][:200]
+    name = file_name(server.get("model") or "").lower()[:200]
     return next((found for found in (name, _VARIANT.sub("", name)) if found in Model.presets()), None)
 
 

@@ -137,7 +137,7 @@ _SGLANG = {
     "nodes": Option(_SIZE, 1, "--nnodes"),
     "node": Option(_INDEX, 0, "--node-rank"),
     "tp": Option(_SIZE, 1, "--tp-size --tensor-parallel-size"),
-    "pp": Option(_SIZE, 1, "--pp-size --pipeline-parallel-size --pp"),
+    "pp": Option(_SIZE, 1, "--pp-size --pipeline-parallel-size"),
     "pcp": Option(_SIZE, 1, "--attn-cp-size --attention-context-parallel-size"),
     "prefill_cp": Option(switch, False, "--enable-prefill-cp"),
     "dcp": Option(_SIZE, 1, "--dcp-size --decode-context-parallel-size"),

@@ -11,7 +11,7 @@ from eeplan.deployment._arguments import Arguments, brief
 from eeplan.deployment._finding import Finding, Unknown
 from eeplan.deployment._flags import ASCEND_CONNECTORS
 from eeplan.deployment._server import Server
-from eeplan.deployment._shell import MAX_SERVERS, Launch, Shell, side_named_in
+from eeplan.deployment._shell import MAX_SERVERS, Launch, Shell, file_name, side_named_in
 from eeplan.deployment._syntax import RESERVED
 from eeplan.errors import PlanError
 from eeplan.layout import Convention
@@ -91,23 +91,22 @@ def _shells(scripts: Mapping[str, str], variables: Mapping[str, str]) -> dict[st
     if sum(map(len, (*texts.values(), *given.values()))) > MAX_TEXT:
         raise PlanError(f"the scripts are past the limit of {MAX_TEXT // 1024} KiB; pass only the launch commands")
     shells, work = {}, 0
-    for name, text in texts.items():
-        try:
-            shells[name] = Shell(text, given, texts, work)
-        except PlanError as error:
-            raise PlanError(f"{brief(name)}: {error}") from None
+    for name in texts:
+        shells[name] = Shell(name, texts, given, work)
         work = shells[name].variables.work
-    sourced = {name for shell in shells.values() for name in shell.sourced}
-    return {name: shell for name, shell in shells.items() if name not in sourced}
+    used = {name for shell in shells.values() for name in shell.used}
+    return {name: shell for name, shell in shells.items() if name not in used}
 
 
 def _about_script(name: str, shell: Shell) -> Iterator[Finding]:
     if not shell.launches:
-        yield Finding("warning", "script", name, "it launches no server, and no other script sources it; leave it out")
-    for line, flag in shell.cut_off:
+        yield Finding(
+            "warning", "script", name, "it launches no server, and no other script runs or sources it; leave it out"
+        )
+    for file, line, flag in shell.cut_off:
         message = f"{brief(flag)} and what follows are cut off from the launch, so the shell runs them as a command; "
         cure = "end the line before with a backslash, with no space after it and no comment or blank line between"
-        yield Finding("error", "script", f"{name}:{line}", message + cure)
+        yield Finding("error", "script", f"{brief(file)}:{line}", message + cure)
     if shell.launches and (assumed := shell.variables.assumed):
         values = brief(", ".join(f"{key}={value}" for key, value in assumed.items()))
         yield Finding("note", "unresolved", name, f"read with the script's own defaults, {values}; --set gives others")
@@ -165,22 +164,23 @@ def read_scripts(
     if device is not None:
         one_of("device", device, NPUS)
     shells = _shells(scripts, {} if variables is None else variables)
-    launches = [(name, launch) for name, shell in shells.items() for launch in shell.launches]
+    launches = [launch for shell in shells.values() for launch in shell.launches]
     if not 0 < len(launches) <= MAX_SERVERS:
         raise PlanError(
             f"found {len(launches)} launches in {brief(', '.join(scripts))}; pass scripts with 1 to {MAX_SERVERS} "
             "commands such as `vllm serve`, `sglang serve` or `python -m sglang.launch_server`"
         )
     findings = [finding for name, shell in shells.items() for finding in _about_script(brief(name), shell)]
-    ascend = device is not None or any(_is_ascend(launch) for _, launch in launches)
+    ascend = device is not None or any(_is_ascend(launch) for launch in launches)
     servers, hints, about = [], [], []
-    for name, launch in launches:
+    for launch in launches:
         framework = cast(Convention, "vllm-ascend" if launch.program == "vllm" and ascend else launch.program)
         read = Arguments(launch, framework)
-        servers.append(Server(framework, tuple(read.settings.items()), brief(name), launch.line, launch.local))
+        servers.append(Server(framework, tuple(read.settings.items()), brief(launch.file), launch.line, launch.local))
         about.append([*read.findings, *(s.problem for s in read.settings.values() if s.problem)])
-        by_file = side_named_in(re.split(r"[/\\]", name)[-1])
-        hints.append(by_file or launch.hint if len(shells[name].launches) == 1 else launch.hint or by_file)
+        by_file = side_named_in(file_name(launch.file))
+        alone = len({other.line for other in launches if other.file == launch.file}) == 1
+        hints.append(by_file or launch.hint if alone else launch.hint or by_file)
     if roles is None:
         servers = _with_sides(servers, hints, findings)
     else:

@@ -106,7 +106,7 @@ RULES = (
          "(meta.remote_pcp_size * meta.remote_dcp_size) % (self.pcp_size * self.dcp_size) == 0"),
     Rule(_PULL, "decode.block_size", lambda p, d: _nested(p.block_size, d.block_size),
          "one block size to divide the other", "must be divisible by each other"),
-    Rule(_PULL, "decode.block_size",
+    Rule(_PULL, "decode.block_size decode.dcp",
          lambda p, d: _cp(d) == 1 or (_whole(_ratio(p, d)) and _cp(p) // _cp(d) % _ratio(p, d) == 0),
          "each prefill block to fall on one context-parallel decode rank", "must be an integer multiple of"),
     Rule(_LAYERWISE, "pcp", lambda s: s.role != "decode" or s["pcp"] == 1,

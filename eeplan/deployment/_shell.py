@@ -1,14 +1,15 @@
 """Walks a script in order, and notes each command that launches a server. Nothing is run.
 
-Conditions are not evaluated. Every branch is walked, and a variable on which branches differ is unknown after them.
+Every branch that may run is walked, and a variable on which those differ is unknown after them.
 """
 
 import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from eeplan.deployment._conditions import possible, runs_after, truth, turns
 from eeplan.deployment._syntax import ARRAY, UNKNOWN, Block, Command, parse
-from eeplan.deployment._variables import Variables, unknown
+from eeplan.deployment._variables import IN_FUNCTION, Variables, unknown
 from eeplan.errors import PlanError
 
 MAX_SERVERS = 64
@@ -22,7 +23,8 @@ _PROGRAM = re.compile(  # over words that each end in NUL
 )
 _SIDE = re.compile(r"chunked.prefill|spec\w{0,7}.decod|(?:prefill|decode).context|(prefill)|(decod)")
 _DECLARES = ("export", "local", "declare", "typeset", "readonly")
-_ONLY_TALKS = ("echo", "printf", "grep", "pgrep", "pkill", "killall", "logger", "which", "[", "[[", "test")
+_ASKS = ("[", "[[", "test", "let", "grep", "pgrep", "which", "command", "type")
+_ONLY_TALKS = ("echo", "printf", "pkill", "killall", "logger", *(name for name in _ASKS if name != "command"))
 _ELSEWHERE = ("ssh", "pdsh", "srun", "mpirun", "docker", "podman", "kubectl")
 _TAKES_A_SCRIPT = ("eval", "bash", "sh", "zsh", "su", "tmux", "screen", *_ELSEWHERE)
 _PLAIN = dict(zip("\u2018\u2019\u201c\u201d\u2013\u2014\u2212", ("'", "'", '"', '"', "--", "--", "-"), strict=True))
@@ -34,9 +36,26 @@ class Launch(NamedTuple):
     program: str
     arguments: list[str]
     environment: dict[str, str]
+    file: str
     line: int
     hint: str
     local: bool
+
+
+class _Body(NamedTuple):
+    file: str
+    nodes: list[Command | Block]
+
+
+def file_name(path: str) -> str:
+    return re.split(r"[/\\]", path.rstrip("/\\"))[-1]
+
+
+def _parsed(name: str, scripts: Mapping[str, str]) -> list[Command | Block]:
+    try:
+        return parse(scripts[name])
+    except PlanError as error:
+        raise PlanError(f"{name}: {error}") from None
 
 
 def side_named_in(text: str) -> str:
@@ -48,45 +67,51 @@ def side_named_in(text: str) -> str:
 class Shell:
     """`launches` in order, and the `cut_off` lines: flags that a lost backslash parted from a launch.
 
-    `others` are the scripts that this one may `source`, by name. `work` is what earlier scripts have spent.
+    It walks `scripts[name]`, which may run or source the others: those are `used`. `work` is what is spent already.
     """
 
-    def __init__(self, text: str, given: Mapping[str, str], others: Mapping[str, str], work: int) -> None:
+    def __init__(self, name: str, scripts: Mapping[str, str], given: Mapping[str, str], work: int = 0) -> None:
         self.variables = Variables(given, work)
-        self.sourced: set[str] = set()
-        self._others = others
+        self.used: set[str] = set()
+        self._scripts, self._files = scripts, [name]
+        self._by_file_name: dict[str, list[str]] = {}
+        for other in scripts:
+            self._by_file_name.setdefault(file_name(other), []).append(other)
         self.launches: list[Launch] = []
-        self.cut_off: list[tuple[int, str]] = []
+        self.cut_off: list[tuple[str, int, str]] = []
         self._exported = set(given)
         self._export_all = self._after_launch = False
-        self._functions: dict[str, Block] = {}
+        self._functions: dict[str, _Body] = {}
         self._called: set[str] = set()
         self._hint = ""
-        self._walk(parse(text), local=True)
-        for name in list(self._functions):  # It may be called by a name that is only known when the script runs.
-            if name not in self._called:
-                self._hint = side_named_in(name)
-                self._scoped(self._functions[name].branches[0], local=False)
+        self._walk(_parsed(name, scripts), local=True)
+        for function, body in list(self._functions.items()):  # It may be called by a name that is not known yet.
+            if function not in self._called:
+                self._hint = side_named_in(function)
+                self._call(body, {}, local=False)
 
     def _walk(self, nodes: Sequence[Command | Block], local: bool) -> None:
         before = Command([], 0)
+        status: bool | None = True
         for node in nodes:
             self.variables.spend(20)
-            if isinstance(node, Block):
-                if before.end == "()" and before.words:
-                    self._functions[before.words[-1]] = node
-                else:
-                    self._block(node, local)
-                before = Command([], 0)
+            command = node if isinstance(node, Command) else Command(["{"], 0)
+            self._hint = side_named_in(command.comment) or self._hint
+            if not command.words:
                 continue
-            self._hint = side_named_in(node.comment) or self._hint
-            if not node.words:
-                continue
-            if before.end == "||" or (before.end == "&&" and before.words[0] in ("[", "[[", "test", "let")):
+            runs = runs_after(before.end, status)
+            if isinstance(node, Block) and before.end == "()":
+                self._functions[before.words[-1]] = _Body(self._files[-1], node.branches[0])
+            elif runs is None:
                 self._merge([self._scoped([node], local=False), {}])
-            elif node.end != "()":
-                self._command(node, local)
-            before = node
+            elif runs and command.end != "()":
+                asks = command.words[0] in _ASKS or command.words[-1] == "]]"
+                status = truth(command, self.variables) if asks else True  # Other commands are taken to succeed.
+                if isinstance(node, Block):
+                    self._block(node, local)
+                else:
+                    self._command(node, local)
+            before = command
 
     def _scoped(self, nodes: Sequence[Command | Block], local: bool, values: _Values | None = None) -> _Values:
         """Walk `nodes`, and return what they assign instead of keeping it."""
@@ -109,19 +134,16 @@ class Shell:
             assigned = self._scoped(block.branches[0], local)
             self._merge([assigned if kind == "{" else {}])
             return
-        if kind == "for" and head[1:2] == ["in"]:
-            items = [item for word in head[2:] for item in self.variables.words(word)]
-            if ends := re.fullmatch(r"\{(\d{1,4})\.\.(\d{1,4})\}", " ".join(items)):
-                items = [str(number) for number in range(int(ends[1]), int(ends[2]) + 1)]
-            if len(items) <= MAX_SERVERS and not re.search(f"[{UNKNOWN}*?{{]", "".join(items)):
-                for item in items:
-                    self._merge([self._scoped(block.branches[0], local, {head[0]: [item]})])
-                return
         if kind == "for":
-            self._forget(head[1:2] if head[:1] == ["let"] else head[:1])
-        last = block.branches[-1][:1]
-        complete = any(isinstance(node, Command) and node.words == ["else"] for node in last)
-        self._merge([self._scoped(branch, local=False) for branch in block.branches] + [{}] * (not complete))
+            hint, (name, items) = self._hint, turns(head, self.variables)
+            for item in items or ():
+                self._hint = hint
+                self._merge([self._scoped(block.branches[0], local, {name: [item]})])
+            if items is not None:
+                return
+            self._forget([name.partition(";")[0]])
+        branches = possible(block, self.variables)
+        self._merge([self._scoped(branch, local and len(branches) == 1) for branch in branches])
 
     def _forget(self, words: Sequence[str]) -> None:
         for name in re.findall(r"[A-Za-z_]\w*", " ".join(words)):
@@ -147,9 +169,10 @@ class Shell:
             words, elements = words[: words.index(ARRAY, 1)], words[words.index(ARRAY, 1) + 1 :]
         if command.odd and words[0] not in _ONLY_TALKS and re.search("vllm|sglang|=|^-", " ".join(words)):
             plain = _PLAIN.get(command.odd, " ")
-            raise PlanError(f"line {command.line}: a shell does not read {command.odd!r} as {plain!r}; retype it")
+            where = f"{self._files[-1]}: line {command.line}"
+            raise PlanError(f"{where}: a shell does not read {command.odd!r} as {plain!r}; retype it")
         if self._after_launch and words[0].lstrip().startswith(("-", "{")):  # Read on, so that it is one mistake.
-            self.cut_off.append((command.line, words[0]))
+            self.cut_off.append((self._files[-1], command.line, words[0]))
             self.launches[-1].arguments.extend(new for word in words for new in self.variables.words(word))
             return
         self._after_launch = False
@@ -165,12 +188,10 @@ class Shell:
             self.variables.values.update({name: [] for name in words[1:]})
         elif words[0] == "read" and command.document is not None and "-d" in words:
             self.variables.values[words[-1]] = [self.variables.document(*command.document)]
-        elif words[0] in ("source", "."):
-            self._source("".join(words[1:2]), command.line, local)
         elif words[0] in ("read", "mapfile", "getopts", "let"):
             self._forget([word for word in words[1:] if words[0] != "let" or re.search(r"\+\+|--|[^<>=!]=[^=]", word)])
         elif words[0] == "shift":
-            self.variables.values.update({name: [unknown(f"${name}")] for name in "123456789@*"})
+            self.variables.shift("".join(words[1:2]))
         elif words[0] == "set" and words[1:2] in (["-a"], ["+a"]):
             self._export_all = words[1] == "-a"
         else:
@@ -178,17 +199,6 @@ class Shell:
             if command.document is not None and any(word in _TAKES_A_SCRIPT for word in expanded):
                 expanded.append("\n" + self.variables.document(*command.document))
             self._run(expanded, command.line, local)
-
-    def _source(self, word: str, line: int, local: bool) -> None:
-        """Only a script that the caller gave can be read."""
-        wanted = self.variables.words(word, split=False)[0].rpartition("/")[2]
-        names = [name for name in self._others if re.split(r"[/\\]", name)[-1] == wanted]
-        if len(names) == 1:
-            before = len(self.launches)
-            self.variables.spend(len(self._others[names[0]]))
-            self._merge([self._scoped(parse(self._others[names[0]]), local)])
-            self.sourced.update(names)
-            self.launches[before:] = [launch._replace(line=line) for launch in self.launches[before:]]
 
     def _run(self, words: list[str], line: int, local: bool) -> None:
         program = next((word for word in words if not _ASSIGNMENT.match(word)), None)
@@ -203,7 +213,17 @@ class Shell:
         if found:
             self._launch("vllm" if found["vllm"] else "sglang", joined[found.end() :], prefix, line, local)
         elif program in self._functions:
-            self._call(program, words[words.index(program) + 1 :], prefix, local)
+            self._called.add(program)
+            self._hint = side_named_in(program) or self._hint
+            own = prefix | {"@": words[words.index(program) + 1 :], IN_FUNCTION: []}
+            self._merge([self._call(self._functions[program], own, local)])
+        elif other := self._script_in(words):
+            name, at = other
+            self.used.add(name)
+            self.variables.spend(len(self._scripts[name]))
+            own = prefix | ({"@": words[at + 1 :], IN_FUNCTION: []} if words[at + 1 :] else {})
+            assigned = self._call(_Body(name, _parsed(name, self._scripts)), own, local)
+            self._merge([assigned if program in ("source", ".") else {}])
         elif any(word.rpartition("/")[2] in _TAKES_A_SCRIPT for word in words):
             scripts = [" ".join(words[1:])] if program == "eval" else words
             for script in scripts:
@@ -212,22 +232,33 @@ class Shell:
                     self._exported.update(prefix)
                     self._scoped(parse(script, line), local, prefix)
 
-    def _call(self, name: str, arguments: list[str], prefix: _Values, local: bool) -> None:
-        self._called.add(name)
-        self._exported.update(prefix)
-        self._hint = side_named_in(name) or self._hint
-        own = prefix | {str(n + 1): arguments[n : n + 1] for n in range(9)} | {"@": arguments, "*": arguments}
-        assigned = self._scoped(self._functions[name].branches[0], local, own)
-        kept = assigned.keys() - own.keys() - {key.removeprefix("local ") for key in assigned if " " in key}
-        self._merge([{key: assigned[key] for key in kept if " " not in key}])
+    def _script_in(self, words: list[str]) -> tuple[str, int] | None:
+        """The given script that a command runs or sources, and where among the words it stands."""
+        for at, word in enumerate(words[:12]):
+            names = self._by_file_name.get(word.rpartition("/")[2], [])
+            runs = all(_ASSIGNMENT.match(w) or w == "nohup" for w in words[:at]) or words[0] in ("source", ".")
+            if len(names) == 1 and names[0] not in self._files and (runs or {*words[:at]} & {*_TAKES_A_SCRIPT}):
+                return names[0], at
+        return None
+
+    def _call(self, body: _Body, own: _Values, local: bool) -> _Values:
+        """Walk a function or a script, with its `own` variables, and return what it assigns to others."""
+        self._exported.update(own.keys() - {"@", IN_FUNCTION})
+        self._files.append(body.file)
+        assigned = self._scoped(body.nodes, local, own)
+        self._files.pop()
+        private = {*own, *(key.removeprefix("local ") for key in assigned if " " in key)}
+        return {key: value for key, value in assigned.items() if key not in private and " " not in key}
 
     def _launch(self, program: str, rest: str, prefix: _Values, line: int, local: bool) -> None:
         if len(self.launches) == MAX_SERVERS:
-            raise PlanError(f"it launches more than {MAX_SERVERS} servers, which is the limit; pass fewer")
+            raise PlanError(f"the scripts launch more than {MAX_SERVERS} servers, which is the limit; pass fewer")
         self.variables.spend(len(self._exported))
         values = {name: self.variables.values.get(name) for name in self._exported} | prefix
         environment = {name: value[0] for name, value in values.items() if value}
         given = self.variables.given
         environment |= {name: given[name] for name, value in environment.items() if UNKNOWN in value and name in given}
-        self.launches.append(Launch(program, rest.split("\0")[:-1], environment, line, self._hint, local))
+        self.launches.append(
+            Launch(program, rest.split("\0")[:-1], environment, self._files[-1], line, self._hint, local)
+        )
         self._hint, self._after_launch = "", True

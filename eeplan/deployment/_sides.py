@@ -1,6 +1,5 @@
 """What prefill and decode must agree on, and what each says about the other."""
 
-import re
 from collections.abc import Iterator, Sequence
 
 from eeplan.deployment._arguments import brief
@@ -9,6 +8,7 @@ from eeplan.deployment._flags import ASCEND_CONNECTORS, KNOWN_CONNECTORS, NIXL_C
 from eeplan.deployment._read import SIDES, cache_dtype, role_flag
 from eeplan.deployment._rules import sure_of_blocks
 from eeplan.deployment._server import Server
+from eeplan.deployment._shell import file_name
 from eeplan.deployment._syntax import UNKNOWN
 
 _FULL_WIDTH = ("auto", "float16", "bfloat16", "float32")
@@ -51,7 +51,7 @@ def same_model(p: Server, d: Server) -> Iterator[Finding]:
         return
     if p.connector in NIXL_CONNECTORS and d.connector == p.connector and d["nixl_hash"]:
         yield _differ(p, d, "model", why=", and NIXL's handshake compares them as text")
-    elif len({re.split(r"[/\\]", name.lower().rstrip("/"))[-1] for name in names}) > 1:
+    elif len({file_name(name).lower() for name in names}) > 1:
         yield _differ(p, d, "model", "warning")
 
 

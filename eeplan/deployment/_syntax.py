@@ -114,7 +114,9 @@ def _commands(text: str, line: int) -> Iterator[Command]:
         elif kind in ("end", "function"):
             if len(source := "".join(parts)) > MAX_COMMAND:
                 raise PlanError(f"line {first}: the command is past the limit of {MAX_COMMAND // 1024} KiB; shorten it")
-            words = [word for word in shlex.split(source) if word[:1] != _REDIRECT] if source.strip() else []
+            words = shlex.split(source) if source.strip() else []
+            comment += "".join(word for word in words if word[:1] == _REDIRECT)  # A log's name may tell the side.
+            words = [word for word in words if word[:1] != _REDIRECT]
             if words or comment or found != "\n":
                 yield Command(words, first, "()" if kind == "function" else found, comment, odd, body)
             at = max(at, skip_to) if found == "\n" else at
@@ -145,9 +147,10 @@ def _with_keywords_apart(commands: Iterator[Command]) -> Iterator[Command]:
 
 def parse(text: str, line: int = 1) -> list[Command | Block]:
     """The commands of `text`, which starts on `line`. A closer without an opener is passed over."""
-    stack = [Block(Command(["{"], line), [[]])]
+    stack, in_patterns = [Block(Command(["{"], line), [[]])], False
     for count, command in enumerate(_with_keywords_apart(_commands(text, line))):
         word, block = next(iter(command.words), ""), stack[-1]
+        in_patterns = word in ("case", ";;") or (in_patterns and word != ")")
         if count > MAX_COMMANDS or len(stack) > MAX_DEPTH:
             raise PlanError(
                 f"line {command.line}: the script has more than {MAX_COMMANDS:,} commands or {MAX_DEPTH} nested "
@@ -160,8 +163,8 @@ def parse(text: str, line: int = 1) -> list[Command | Block]:
             stack.pop()
         elif len(stack) > 1 and word in ("else", "elif", ";;"):
             block.branches.append([command])
-        elif block.head.words[0] == "case" and command.end in (")", "|"):  # a pattern
-            block.branches[-1].append(Command([], command.line, comment=word))
+        elif block.head.words[0] == "case" and in_patterns and command.end in (")", "|"):
+            block.branches[-1].append(Command([], command.line, "pattern", word))
         else:
             block.branches[-1].append(command)
     return stack[0].branches[0]

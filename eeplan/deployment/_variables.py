@@ -14,8 +14,12 @@ from typing import Any
 from eeplan.deployment._syntax import BARE, MARK, MAX_DEPTH, QUOTED, UNKNOWN, expansion_end, mark, unmark
 from eeplan.errors import PlanError
 
+IN_FUNCTION = "in a function"  # a key that no variable can have
+
 _MAX_WORK = 1_000_000
-_PARAMETER = re.compile(r"\$\{?(?P<name>\w+|[@*])(?:\[(?P<index>[^]]+)\])?(?:(?P<op>:?[-=?+])(?P<word>.*)\}|\}?)", re.S)
+_PARAMETER = re.compile(
+    r"\$\{?(?P<name>\w+|[@*#])(?:\[(?P<index>[^]]+)\])?(?:(?P<op>:?[-=?+])(?P<word>.*)\}|\}?)", re.S | re.A
+)
 _DOCUMENT = re.compile(r"\$\(\s*+cat\s*+<<-?\s*+(['\"]?)(\w++)\1[ \t]*+\n(.*)\n\t*+\2\s*+\)", re.S)
 _OPERATORS: dict[type, Any] = {
     ast.Add: operator.add,
@@ -43,13 +47,14 @@ class Variables:
         self.values: ChainMap[str, list[str]] = ChainMap({name: [value] for name, value in given.items()})
         self.assumed: dict[str, str] = {}
         self.work, self._depth = work, 0
-        self._arguments = [given[key] for key in "123456789" if key in given]
+        count = max((int(key) for key in "123456789" if key in given), default=0)
+        self.values["@"] = [given.get(str(n), unknown(f"${n}")) for n in range(1, count + 1)]
 
     def spend(self, work: int) -> None:
         """Loops, calls and variables that double themselves all draw on one budget."""
         self.work += work
         if self.work > _MAX_WORK or self._depth > MAX_DEPTH:
-            raise PlanError("its loops, functions or variables expand too far; pass the launch commands themselves")
+            raise PlanError("loops, functions or variables expand too far; pass the launch commands themselves")
 
     @contextlib.contextmanager
     def deeper(self) -> Iterator[None]:
@@ -95,26 +100,42 @@ class Variables:
         with self.deeper():
             self.spend(len(source))
             if source.startswith("$(("):
-                return [self._arithmetic(source[3:-2]) or unknown(source)]
+                return [self.arithmetic(source[3:-2]) or unknown(source)]
             if found := _DOCUMENT.fullmatch(source):
                 return [self.document(found[3], bool(found[1]))]
             if source.startswith("$(seq ") and (ends := re.fullmatch(r"(\d{1,5}) (\d{1,5})", self._text(source[6:-1]))):
                 return [str(number) for number in range(int(ends[1]), int(ends[2]) + 1)]
+            if found := re.fullmatch(r"\$\{[@*]:([1-9])\}", source):
+                return self.values["@"][int(found[1]) - 1 :]
+            if (found := re.fullmatch(r"\$\{([#!])(\w+)\[[@*]\]\}", source)) and found[2] in self.values:
+                items = self.values[found[2]]
+                numbers = [len(items)] if found[1] == "#" else range(len(items))
+                return [unknown(source)] if UNKNOWN in "".join(items) else list(map(str, numbers))
             found = _PARAMETER.fullmatch(source)
             return self._parameter(source, **found.groupdict("")) if found else [unknown(source)]
 
+    def shift(self, count: str) -> None:
+        self.values["@"] = self.values["@"][int(count or 1) :] if count in ("", *"123456789") else [unknown("$@")]
+
+    def _arguments(self, name: str) -> list[str] | None:
+        """A function's are all known. A script is taken to have none but those given, unless it names one."""
+        arguments, known = self.values["@"], IN_FUNCTION in self.values
+        if name.isdigit():
+            found = arguments[int(name[:3]) - 1 :][:1]
+            return found if name != "0" and (found or known) else None
+        if not arguments and not known:
+            self.assumed["$@"] = "''"
+        return [str(len(arguments))] if name == "#" else arguments
+
     def _parameter(self, source: str, name: str, index: str, op: str, word: str) -> list[str]:
-        values = self.values.get(name)
-        if values is None and name in "@*":
-            values = self._arguments
-            self.assumed |= {} if values else {"$@": "''"}
+        values = self._arguments(name) if name in "@*#" or name.isdigit() else self.values.get(name)
         if values and len(values) == 1 and UNKNOWN in values[0]:
             if name in self.given:
                 values = [self.given[name]]
             elif MARK.fullmatch(values[0]) and not name.isdigit() and name not in (cause := readable(values[0])):
                 values = [unknown(f"${name} (from {cause})")]
         if values is not None and index not in ("@", "*") and name not in ("@", "*"):
-            if not (position := self._arithmetic(index) if index else "0").isdigit():
+            if not (position := self.arithmetic(index) if index else "0").isdigit():
                 return [unknown(source)]
             values = values[int(position) :][:1]
         unset = not values or (op[:1] == ":" and values == [""])
@@ -132,7 +153,7 @@ class Variables:
             return [unknown(source)]
         return values if values or "@" in (name, index) else [""]
 
-    def _arithmetic(self, text: str) -> str:
+    def arithmetic(self, text: str) -> str:
         """The value of a sum, or nothing if a term is unknown."""
 
         def value(node: ast.expr) -> int:

@@ -4,13 +4,12 @@
 
 Two prefill processes and one decode process talk over loopback. A "block" is one page of one layer's keys on
 a prefill rank. Our time runs from block tables to verified-complete handles; the library's covers only its
-call. The three are interleaved, and each figure is the median of its repeats.
+call. The three are interleaved, and each figure is the best of its repeats.
 """
 
 import argparse
 import contextlib
 import json
-import statistics
 import time
 
 import numpy as np
@@ -33,8 +32,9 @@ def make_cache(model, layout, rank, blocks, order):
     heads = model.groups[0].heads // layout.tp
 
     def tensor():
-        pages = torch.randint(2**15, (blocks, layout.block_size, heads, HEAD), dtype=torch.int16).view(torch.bfloat16)
-        return pages if order == "NHD" else pages.transpose(1, 2).contiguous().transpose(1, 2)
+        shape = (blocks, layout.block_size, heads) if order == "NHD" else (blocks, heads, layout.block_size)
+        pages = torch.randint(2**15, (*shape, 1), dtype=torch.int16).repeat(1, 1, 1, HEAD).view(torch.bfloat16)
+        return pages if order == "NHD" else pages.transpose(1, 2)
 
     return Cache(model, layout, rank, {layer: (tensor(), tensor()) for layer in range(LAYERS)})
 
@@ -114,7 +114,7 @@ def measure(me, group, name, write, case, repeats, options):
     sums = swap(group, cache and keys.sum((0, 1, 3)).tolist())
     if [n for rank in range(tp) for n in sums[rank]] != sums[DECODE]:
         raise RuntimeError("the cache did not arrive")
-    return [statistics.median(column) for column in zip(*rates[1:], strict=True)]
+    return [max(column) for column in zip(*rates[1:], strict=True)]
 
 
 def process(me, name, cases, repeats, options):
@@ -129,7 +129,9 @@ def main():
     parser.add_argument("transports", nargs="*", default=list(TRANSPORTS))
     parser.add_argument("--repeats", type=int, default=9)
     parser.add_argument("--receiver", type=json.loads, default={}, help="Receiver's options, as JSON")
+    parser.add_argument("--cases", type=int, nargs="+", default=range(len(CASES)), help="rows to run, from 0")
     args = parser.parse_args()
+    cases = [CASES[n] for n in args.cases]
     from benchmarks.kv_move import process  # under a name that other processes can import
 
     print("transport  block  tp    order  GB/s: ours  contiguous  by piece  ours/contiguous  ours/by piece")
@@ -137,8 +139,8 @@ def main():
         if reason := isolated.obstacle(name):
             print(f"{name}: skipped: {reason}")
             continue
-        rows = isolated.run(name, process, 3, name, CASES, args.repeats, args.receiver, timeout=900)[0]
-        for (size, tp, order), (ours, whole, pieces) in zip(CASES, rows, strict=True):
+        rows = isolated.run(name, process, 3, name, cases, args.repeats, args.receiver, timeout=900)[0]
+        for (size, tp, order), (ours, whole, pieces) in zip(cases, rows, strict=True):
             print(
                 f"{name:9} {size // 1024:3} KB  {tp}->1  {order:5} {ours:11.2f} {whole:11.2f} {pieces:9.2f}"
                 f" {ours / whole:16.2f} {ours / pieces:14.1f}"

@@ -6,13 +6,15 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 
 from eeexec.errors import ExecError
 from eeexec.kv._cache import Cache
 from eeexec.kv._tensors import align, extents_of
-from eeexec.transports import Setup, Transport
+from eeexec.transports import TRANSPORTS, Setup
 from eeplan import kv
+from eeplan.kv._steps import Hello
 
 SLOTS = 8
 _NPU_ALIGNMENT, _NPU_REGIONS = 2 * 2**20, 256
@@ -25,18 +27,20 @@ class Engine:
     one, the last to leave destroys this one, and only then is the copy's target safe to use again.
     """
 
-    def __init__(
-        self, cache: Cache, kind: type[Transport], *, sending: bool, host: str, timeout: float, pack_bytes: int
-    ) -> None:
+    def __init__(self, cache: Cache, hello: Hello, *, sending: bool, host: str, timeout: float) -> None:
+        kind, pack_bytes = TRANSPORTS[hello.transport], hello.pack_bytes
         npu, size = cache.device.type == "npu", SLOTS * pack_bytes
-        staging = torch.empty(size + npu * _NPU_ALIGNMENT, dtype=torch.uint8, device=cache.device)
-        staging = align(staging, _NPU_ALIGNMENT)[:size] if npu else staging
+        if cache.device.type == "cpu":
+            staging = torch.from_numpy(np.empty(size, np.uint8))  # numpy asks for huge pages, which copy faster.
+        else:
+            staging = torch.empty(size + npu * _NPU_ALIGNMENT, dtype=torch.uint8, device=cache.device)
+            staging = align(staging, _NPU_ALIGNMENT)[:size] if npu else staging
         regions: tuple[kv.Region, ...] = ()
         if kind.min_piece is not None:
             extents = [*cache.extents(), *extents_of(staging)]
             regions = kv.plan_regions(extents, max_regions=_NPU_REGIONS if npu else None).regions
         self.transport = kind(Setup(sending, host, staging, regions, timeout))
-        self.memory, self.retired = cache.memory, False
+        self.hello, self.retired = hello, False
         self._staging: torch.Tensor | None = staging  # Slots that are never given back must outlive the transport.
         self._timeout = timeout
         self._free: queue.LifoQueue[torch.Tensor] = queue.LifoQueue()  # The last one used is still in cache.

@@ -18,10 +18,11 @@ The sender picks which wanted job is next, so callers may post requests in any o
 import select
 import socket
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Any
 
+import attrs
 import torch
 
 from eeexec.errors import ExecError, PeerError
@@ -29,12 +30,14 @@ from eeexec.kv._engine import Engine
 from eeexec.kv._request import Request
 from eeexec.kv._wire import Message, Wire
 from eeexec.transports import Link
-from eeplan import Layout, Model, kv, serialize
-from eeplan._values import instance, whole
-from eeplan.kv._steps import Step, difference, plan_steps
+from eeplan import kv, serialize
+from eeplan._values import whole
+from eeplan.kv._steps import Hello, Step, Terms
 
 if TYPE_CHECKING:
     from eeexec.kv._station import Station
+
+_STORED = "model", "layout", "memory"  # the fields of a hello that travel as `eeplan.serialize` text
 
 
 class Lane:
@@ -42,11 +45,8 @@ class Lane:
 
     engine: Engine
     link: Link
-    layout: Layout  # the peer's
-    push: bool
-    _memories: tuple[kv.Memory, kv.Memory]
-    _min_piece: int | None
-    _pack_bytes: int
+    terms: Terms
+    _card: str
 
     def __init__(self, station: "Station", rank: int | None, where: str) -> None:
         self.station, self.rank, self._where = station, rank, where
@@ -109,8 +109,7 @@ class Lane:
             self._bell.recv(2**16)
         return wire.socket.fileno() in ready
 
-    def blame(self, request: Request | str, reason: str) -> PeerError:
-        name = request if isinstance(request, str) else request.name
+    def blame(self, name: str, reason: str) -> PeerError:
         return PeerError(
             f"{name!r} failed with {self.station.peers} rank {self.rank} ({self._where}): {reason}", self.rank
         )
@@ -118,50 +117,26 @@ class Lane:
     def borrow(self, cleanup: ExitStack) -> None:
         self.engine = self.station.borrow()
         cleanup.callback(self.engine.give_back)
+        self._card = self.engine.transport.card()
 
-    def hello(self, *, push: bool, min_piece: int) -> Message:
-        station, cache = self.station, self.station.cache
-        values = {"model": cache.model, "layout": cache.layout, "memory": self.engine.memory}
-        return {key: serialize.dumps(value) for key, value in values.items()} | {
-            "transport": station.transport,
-            "model_id": station.model_id,
-            "card": self.engine.transport.card(),
-            "rank": cache.rank,
-            "pack_bytes": station.pack_bytes,
-            "min_piece": min_piece,
-            "push": push,
-        }
+    def greet(self, wire: Wire) -> None:
+        fields = attrs.asdict(self.engine.hello, recurse=False)
+        wire.send("hello", **fields | {key: serialize.dumps(fields[key]) for key in _STORED}, card=self._card)
 
-    def agree(self, ours: Message, theirs: Message) -> None:
-        """Check the peer's hello against ours, and settle the lane's terms."""
-        self.layout = instance("the peer's layout", serialize.loads(theirs["layout"]), Layout)
-        self.rank = whole("the peer's rank", theirs["rank"], 0, self.layout.ranks - 1)
-        for key in ("transport", "model_id"):
-            self.compare(key, ours[key], theirs[key])
-        model = instance("the peer's model", serialize.loads(theirs["model"]), Model)
-        self.compare("model", self.station.cache.model, model)
-        memories = self.engine.memory, instance("the peer's memory", serialize.loads(theirs["memory"]), kv.Memory)
-        self._memories, terms = (memories, theirs) if self.station.sending else (memories[::-1], ours)
-        self._pack_bytes = min(ours["pack_bytes"], whole("the peer's pack_bytes", theirs["pack_bytes"], 1))
-        self._min_piece = None if self.two_sided else whole("min_piece", terms["min_piece"])
-        self.push = terms["push"] or self.two_sided
+    def agree(self, message: Message) -> None:
+        """Settle the lane's terms from the peer's hello, or refuse it."""
+        fields = {key: message[key] for key in attrs.fields_dict(Hello)}
+        ours, theirs = self.engine.hello, Hello(**fields | {key: serialize.loads(fields[key]) for key in _STORED})
+        if self.rank not in (None, theirs.rank):
+            raise ExecError(f"prefill rank {theirs.rank} listens there; list `senders` in rank order")
+        self.rank = theirs.rank
+        self.terms = Terms(ours, theirs) if self.station.sending else Terms(theirs, ours)
 
-    def connect(self, ours: Message, theirs: Message, cleanup: ExitStack) -> None:
-        self.link = self.engine.transport.link(ours["card"], theirs["card"])
+    def connect(self, message: Message, cleanup: ExitStack) -> None:
+        self.link = self.engine.transport.link(self._card, message["card"])
         cleanup.enter_context(suppress(Exception))  # Closing a link to a dead peer may fail.
         cleanup.callback(self.link.close)
         self.station.troubles.pop(self.rank, None)
-
-    def compare(self, name: str, ours: Any, theirs: Any) -> None:
-        if found := difference(name, *((ours, theirs) if self.station.sending else (theirs, ours))):
-            raise ExecError("the two sides disagree on {}: prefill has {} and decode has {}".format(*found))
-
-    @property
-    def two_sided(self) -> bool:
-        return self.engine.transport.min_piece is None
-
-    def plan(self, legs: Iterable[kv.Leg]) -> list[Step]:
-        return plan_steps(legs, *self._memories, min_piece=self._min_piece, pack_bytes=self._pack_bytes)
 
     def stage(
         self, request: Request, copy: Callable[[kv.Leg, torch.Tensor], Any], leg: kv.Leg, slot: torch.Tensor

@@ -17,10 +17,9 @@ from eeexec.kv._cache import Cache
 from eeexec.kv._engine import Unsettled
 from eeexec.kv._lane import Lane
 from eeexec.kv._request import Handle, Request, Stopped
-from eeexec.kv._station import STAGING_BYTES, TICK, Facade, Options, Station, host_name
+from eeexec.kv._station import CLOSE_SECONDS, STAGING_BYTES, TICK, Facade, Options, Station, host_name
 from eeexec.kv._wire import MAX_BYTES, Farewell, Message, Wire
-from eeexec.transports import TRANSPORTS
-from eeplan import Layout, PlanError, kv, serialize
+from eeplan import PlanError, kv, serialize
 from eeplan._values import instance, whole
 from eeplan.kv._steps import Step, digest, unread_senders
 
@@ -46,8 +45,8 @@ class Receiver(Facade):
         push: bool | None = None,
         min_piece: int | None = None,
     ) -> None:
-        options = Options(cache, transport, host, timeout, staging_bytes, model_id)
-        self._station: _Client = _Client(push, min_piece, options)
+        options = Options(cache, transport, host, timeout, staging_bytes, model_id, push, min_piece)
+        self._station: _Client = _Client(options)
 
     def receive(self, name: str, transfer: kv.Transfer, senders: Addresses, *, timeout: float | None = None) -> Handle:
         """Get this rank's legs from ranks that `send` the same name and transfer.
@@ -78,19 +77,17 @@ def _address(senders: Any, rank: int) -> kv.Endpoint:
 @attrs.define
 class _Job:
     request: Request
-    prefill: Layout
+    routes: kv.Routes
     text: str  # the transfer, for a sender that only holds
     steps: list[Step] | None = None  # None until it has been asked for
 
 
 class _Client(Station):
-    def __init__(self, push: bool | None, min_piece: int | None, options: Options) -> None:
+    def __init__(self, options: Options) -> None:
         super().__init__(options, sending=False)
-        kind, cache = TRANSPORTS[self.transport], self.cache
-        self.push = kind.push if push is None else instance("push", push, bool)
-        self.min_piece = (kind.min_piece or 0) if min_piece is None else whole("min_piece", min_piece)
         self.dialled: dict[tuple[int, kv.Endpoint], _Inbound] = {}
         self._numbers = itertools.count()
+        cache = self.cache
         shards = cache.layout.shards(cache.model)
         self._block_sizes = {group: ranks[cache.rank].share.block_size for group, ranks in shards.items()}
         self.start()
@@ -111,10 +108,17 @@ class _Client(Station):
             self.post(request)
             for rank, owner in jobs.items():
                 self.requests[owner.key] = owner
-                self._lane(rank, addresses[rank]).add(next(self._numbers), _Job(owner, transfer.routes.prefill, text))
+                self._lane(rank, addresses[rank]).add(next(self._numbers), _Job(owner, transfer.routes, text))
         if not request.legs:
             request.end(None)
         return Handle(request)
+
+    def close(self) -> None:
+        """Nobody has a handle on a notice, so give those that are still on their way a moment."""
+        deadline = time.monotonic() + CLOSE_SECONDS
+        for notice in [request for request in list(self.requests.values()) if request.key is request]:
+            notice.over.wait(deadline - time.monotonic())
+        super().close()
 
     def _lane(self, rank: int, address: kv.Endpoint) -> "_Inbound":
         if (rank, address) not in self.dialled:
@@ -146,20 +150,16 @@ class _Inbound(Lane):
 
     def abandon(self, reason: str) -> None:
         for job in self._leave():
-            job.request.end(self.blame(job.request, reason))
+            job.request.end(self.blame(job.request.name, reason))
 
     def serve(self, cleanup: ExitStack) -> None:
         if (wire := self._dial()) is None:
             return
         cleanup.callback(wire.socket.close)
         self.borrow(cleanup)
-        ours = self.hello(push=self.station.push, min_piece=self.station.min_piece)
-        wire.send("hello", **ours)
-        theirs = wire.receive("hello")
-        if theirs["rank"] != self._peer:
-            raise ExecError(f"prefill rank {theirs['rank']} listens there; list `senders` in rank order")
-        self.agree(ours, theirs)
-        self.connect(ours, theirs, cleanup)
+        self.greet(wire)
+        self.agree(hello := wire.receive("hello"))
+        self.connect(hello, cleanup)
         while not (self.stopping or self.engine.retired):
             self._tell(wire)
             if self.idle(wire):
@@ -196,10 +196,9 @@ class _Inbound(Lane):
             if job.steps is None:
                 job.steps = []
                 try:
-                    self.compare("prefill", job.prefill, self.layout)
-                    job.steps = self.plan(request.legs.get(self._peer, ()))
-                except (ExecError, PlanError) as error:
-                    request.end(self.blame(request, str(error)))
+                    job.steps = self.terms.steps(job.routes, request.legs.get(self._peer, ()))
+                except PlanError as error:
+                    request.end(self.blame(request.name, str(error)))
                 wire.send("want", job=number, name=request.name, digest=digest(job.steps), transfer=job.text)
             if request.error is not None:
                 wire.send("stop", job=number, reason=str(request.error))
@@ -217,7 +216,7 @@ class _Inbound(Lane):
                 if message["job"] != number:
                     raise ExecError("a message is for another job")
                 if message["kind"] == "stop":
-                    request.end(self.blame(request, message["reason"]))
+                    request.end(self.blame(request.name, message["reason"]))
                 request.check()
                 if step is not None:
                     self._take(wire, message, request, step)
@@ -241,7 +240,7 @@ class _Inbound(Lane):
                 self.station.wake()
                 raise Unsettled(str(error)) from None
             release()
-            if not self.push:
+            if not self.terms.push:
                 wire.send("go", job=ready["job"], slot=0)
             if step.descriptors is None:
                 self.stage(request, self.station.cache.unpack, step.leg, slot)
@@ -249,9 +248,9 @@ class _Inbound(Lane):
             request.moved += size
 
     def _copy(self, wire: Wire, ready: Message, step: Step, slot: torch.Tensor) -> None:
-        if self.push:
+        if self.terms.push:
             wire.send("go", job=ready["job"], slot=slot.data_ptr())
-        if self.push and not self.two_sided:
+        if self.terms.push and not self.terms.two_sided:
             wire.receive("landed")
         else:
             self.move(step, ready["slot"], slot.data_ptr())

@@ -1,5 +1,6 @@
 """The prefill side: it listens, and serves whichever receivers ask for what it offers."""
 
+import copy
 import select
 import socket
 from contextlib import ExitStack
@@ -99,7 +100,7 @@ class _Server(Station):
             self.post(request)
             error = self.failed.get(request.name)
         if error is not None or request.owed == {}:
-            request.end(None if request.owed == {} else error)
+            request.end(None if request.owed == {} else copy.copy(error))
         for lane in list(self.lanes):
             if isinstance(lane, _Outbound) and lane.wants:
                 lane.wake()
@@ -121,7 +122,9 @@ class _Server(Station):
             super().ended(request)
 
     def _remember(self, name: str, error: ExecError) -> None:
-        self.failed.setdefault(name, error)
+        kept = copy.copy(error)  # Once a caller has raised an error, it keeps that caller's frames alive.
+        kept.args = (f"{error} (to retry, use a new name)",)
+        self.failed.setdefault(name, kept)
         if len(self.failed) > _REMEMBERED:
             del self.failed[next(iter(self.failed))]
 
@@ -138,12 +141,11 @@ class _Outbound(Lane):
 
     def serve(self, cleanup: ExitStack) -> None:
         cleanup.callback(self.wire.socket.close)
-        theirs = self.wire.receive("hello")
+        hello = self.wire.receive("hello")
         self.borrow(cleanup)
-        ours = self.hello(push=False, min_piece=0)
-        self.agree(ours, theirs)
-        self.wire.send("hello", **ours)
-        self.connect(ours, theirs, cleanup)
+        self.agree(hello)
+        self.greet(self.wire)
+        self.connect(hello, cleanup)
         try:
             while not self.stopping:
                 if not self._answer() and self.idle(self.wire):
@@ -212,12 +214,11 @@ class _Outbound(Lane):
                 transfer = instance("the peer's transfer", serialize.loads(want["transfer"]), kv.Transfer)
                 legs = self.station.legs(transfer)
                 self._learn(request, transfer)
-            self.compare("decode", transfer.routes.decode, self.layout)
-            steps = self.plan(legs.get(self._peer, ()))
+            steps = self.terms.steps(transfer.routes, legs.get(self._peer, ()))
             if digest(steps) != want["digest"]:
                 raise ExecError("the two sides planned differently; give both the same tokens, tables and request_key")
         except (ExecError, PlanError) as error:
-            request.end(self.blame(request, str(error)))
+            request.end(self.blame(request.name, str(error)))
             raise Stopped from None
         return steps
 
@@ -239,9 +240,9 @@ class _Outbound(Lane):
                 if step.descriptors is None:
                     self.stage(request, self.station.cache.pack, step.leg, slot)
                 theirs = self._ready(job, request, slot.data_ptr())
-                if self.push:
+                if self.terms.push:
                     self.move(step, slot.data_ptr(), theirs)
-                    if not self.two_sided:
+                    if not self.terms.two_sided:
                         self.wire.send("landed")
             with request.lock:
                 request.moved += size

@@ -6,6 +6,7 @@ import time
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
+import attrs
 import torch
 
 from eeexec.errors import ExecError, PeerError
@@ -15,16 +16,16 @@ from eeexec.kv._request import Request
 from eeexec.transports import TRANSPORTS
 from eeplan import PlanError, kv
 from eeplan._values import instance, one_of, seconds, whole
-from eeplan.kv._steps import difference
+from eeplan.kv._steps import Hello, difference
 
 if TYPE_CHECKING:
     from eeexec.kv._lane import Lane
 
-STAGING_BYTES = 32 * 2**20
+STAGING_BYTES = 64 * 2**20
 MAX_NAME = 1024
 MAX_REQUESTS = 65_536
 TICK = 0.05  # seconds between looks at the deadlines
-_CLOSE_SECONDS = 5.0
+CLOSE_SECONDS = 5.0
 
 
 def host_name(name: str, host: Any) -> str:
@@ -40,20 +41,32 @@ class Options(NamedTuple):
     timeout: float
     staging_bytes: int
     model_id: str
+    push: bool | None = None
+    min_piece: int | None = None
 
 
 class Station:
     """One rank's end of all its lanes. `lock` may be taken while a request's is held, never the reverse."""
 
     def __init__(self, options: Options, *, sending: bool) -> None:
-        cache, transport, host, timeout, staging_bytes, model_id = options
+        cache, transport, host, timeout, staging_bytes, model_id, push, min_piece = options
         self.sending, self.peers = sending, "decode" if sending else "prefill"
         self.cache = instance("cache", cache, Cache)
-        self.transport = one_of("transport", transport, TRANSPORTS)
+        kind = TRANSPORTS[one_of("transport", transport, TRANSPORTS)]
         self.host, self.timeout = host_name("host", host), seconds("timeout", timeout)
-        self.model_id = instance("model_id", model_id, str)
         cell = kv.align_up(max(group.cell_bytes for group in cache.model.groups), 64)
-        self.pack_bytes = whole("staging_bytes", staging_bytes, SLOTS * cell, 2**34) // SLOTS // 64 * 64
+        min_piece = kind.min_piece if min_piece is None else whole("min_piece", min_piece)
+        self._hello = Hello(
+            transport=transport,
+            model_id=instance("model_id", model_id, str),
+            model=cache.model,
+            layout=cache.layout,
+            memory=cache.memory,
+            rank=cache.rank,
+            pack_bytes=whole("staging_bytes", staging_bytes, SLOTS * cell, 2**34) // SLOTS // 64 * 64,
+            min_piece=kind.min_piece and min_piece,
+            push=kind.push if push is None else instance("push", push, bool),
+        )
         self.lock = threading.RLock()
         self.requests: dict[object, Request] = {}
         self.lanes: set[Lane] = set()
@@ -79,10 +92,8 @@ class Station:
 
     def _renew(self) -> Engine:
         if self._engine is None or self._engine.retired:
-            kind = TRANSPORTS[self.transport]
-            self._engine = Engine(
-                self.cache, kind, sending=self.sending, host=self.host, timeout=self.timeout, pack_bytes=self.pack_bytes
-            )
+            hello = attrs.evolve(self._hello, memory=self.cache.memory)
+            self._engine = Engine(self.cache, hello, sending=self.sending, host=self.host, timeout=self.timeout)
         return self._engine
 
     def borrow(self) -> Engine:
@@ -111,8 +122,8 @@ class Station:
     def close(self) -> None:
         self.closed.set()
         with suppress(PeerError):  # The last lane to end destroys the engine.
-            self.unregister(_CLOSE_SECONDS)
-        self._watcher.join(_CLOSE_SECONDS)
+            self.unregister(CLOSE_SECONDS)
+        self._watcher.join(CLOSE_SECONDS)
 
     def request(self, name: str, transfer: kv.Transfer | None, timeout: float | None) -> Request:
         """A checked request that is not yet posted."""
@@ -190,7 +201,7 @@ class Facade:
 
     def unregister(self) -> None:
         """Before the cache's memory is released: fail what is in progress, and free staging and connections."""
-        self._station.unregister(self._station.timeout + _CLOSE_SECONDS)
+        self._station.unregister(self._station.timeout + CLOSE_SECONDS)
 
     def register(self) -> None:
         """Undo `unregister`, wherever the cache's tensors now lie. Peers shake hands again by themselves."""

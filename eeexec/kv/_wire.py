@@ -18,10 +18,10 @@ _REASON = 1000
 
 Message = dict[str, Any]
 
-_FIELDS: dict[str, dict[str, type]] = {
+_FIELDS: dict[str, dict[str, Any]] = {
     # Who I am and where my cache lies. The receiver speaks first, and its `push` and `min_piece` hold.
     "hello": dict.fromkeys(("transport", "model_id", "model", "layout", "memory", "card"), str)
-    | {"rank": int, "pack_bytes": int, "min_piece": int, "push": bool},
+    | {"rank": int, "pack_bytes": int, "min_piece": int | None, "push": bool},
     # The receiver asks for a request. `job` numbers it on this lane. `transfer` is empty unless it fetches.
     "want": {"job": int, "name": str, "digest": str, "transfer": str},
     # The sender still has the blocks, and the next step (if any is left) is packed at address `slot`.
@@ -76,7 +76,8 @@ class Wire:
             raise ExecError("a message is not JSON") from None
         if not isinstance(message, dict) or message.get("kind") not in (*kinds, "bye"):
             raise ExecError(f"a message is not the expected {' or '.join(kinds)}")
-        if {key: type(value) for key, value in message.items()} != {"kind": str} | _FIELDS[message["kind"]]:
+        fields = {"kind": str} | _FIELDS[message["kind"]]
+        if message.keys() != fields.keys() or not all(isinstance(message[key], fields[key]) for key in fields):
             raise ExecError(f"a {message['kind']!r} message has the wrong fields")
         if len(message.get("reason", "")) > _REASON:
             raise ExecError(f"a reason is past the limit of {_REASON:,} characters")

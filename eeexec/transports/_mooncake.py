@@ -11,8 +11,9 @@ _INSTALL = (
     "it also needs libibverbs (apt-get install libibverbs1)"
 )
 
-# Over TCP, 1,024 entries may queue for a peer. As many again wait for a second at most, and the rest fail.
-_BATCH = 1024
+# Over TCP, entries past the 1,024 that may queue for a peer fail, at once or within a second. Where the
+# connection pool is off, each entry of a batch takes a socket instead.
+_BATCH = 256
 
 _CODES = {
     -1: "invalid argument or general failure",
@@ -34,7 +35,7 @@ def _check(action: str, code: int) -> None:
 
 class Mooncake:
     min_piece: ClassVar[int | None] = 256 * 1024
-    push: ClassVar[bool] = False
+    push: ClassVar[bool] = True
 
     def __init__(self, setup: Setup) -> None:
         self.sending, self.timeout = setup.sending, setup.timeout

@@ -55,8 +55,10 @@ class Nixl:
         return _Remote(self, theirs)
 
     def close(self) -> None:
-        self.agent.deregisterMem(self._regions, [])
-        del self.agent
+        try:
+            self.agent.deregisterMem(self._regions, [])
+        finally:
+            del self.agent
 
 
 class _Remote:

@@ -61,10 +61,10 @@ def library(module: str, install: str) -> Any:
 
 
 def poll(finished: Callable[[], bool], timeout: float) -> None:
-    """Wait for `finished()` without spinning, and overshoot by about 2% at most."""
+    """Wait for `finished()` without spinning: each look costs a context switch, which the copy must pay for."""
     start = time.monotonic()
     while not finished():
         waited = time.monotonic() - start
         if waited > timeout:
             raise ExecError(f"a copy did not finish within {timeout:g} s")
-        time.sleep(min(max(waited / 50, 2e-5), 0.01))
+        time.sleep(min(max(waited / 10, 1e-4), 0.01))

@@ -2,16 +2,25 @@
 
 import hashlib
 import reprlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import attrs
 
+from eeplan._values import instance, whole, within
+from eeplan.errors import PlanError
 from eeplan.kv._descriptors import Descriptors, Staged, plan_copy
 from eeplan.kv._leg import Leg
 from eeplan.kv._memory import Memory
+from eeplan.kv._routes import Routes
 from eeplan.kv._runs import spread
 from eeplan.kv._transfer import Transfer
+from eeplan.layout import Layout
+from eeplan.model import Model
+
+
+def _is(kind: type) -> Callable[[Any, Any, Any], object]:
+    return lambda _, field, value: instance(field.name, value, kind)
 
 
 class Step(NamedTuple):
@@ -21,17 +30,65 @@ class Step(NamedTuple):
     descriptors: Descriptors | None
 
 
-def plan_steps(legs: Iterable[Leg], src: Memory, dst: Memory, *, min_piece: int | None, pack_bytes: int) -> list[Step]:
-    """The steps of one pair's legs. `min_piece=None` is for a transport that cannot copy by address."""
-    steps = []
-    for leg in legs:
-        copy: Descriptors | Staged
-        if min_piece is None:
-            copy = Staged(leg.split(pack_bytes))
-        else:
-            copy = plan_copy(leg, src, dst, min_piece=min_piece, staging_bytes=pack_bytes)
-        steps += [Step(pack, None) for pack in copy.packs] if isinstance(copy, Staged) else [Step(leg, copy)]
-    return steps
+@attrs.frozen(kw_only=True)
+class Hello:
+    """What a rank tells a peer of itself. `min_piece=None` is for a transport that cannot copy by address."""
+
+    transport: str
+    model_id: str
+    model: Model = attrs.field(validator=_is(Model))
+    layout: Layout = attrs.field(validator=_is(Layout))
+    memory: Memory = attrs.field(validator=_is(Memory))
+    rank: int
+    pack_bytes: int = attrs.field(validator=within(1))
+    min_piece: int | None = attrs.field(validator=attrs.validators.optional(within()))
+    push: bool
+
+    def __attrs_post_init__(self) -> None:
+        whole("rank", self.rank, 0, self.layout.ranks - 1)
+
+
+@attrs.frozen
+class Terms:
+    """How two ranks that have shaken hands copy. Decode chooses, within what both can do."""
+
+    prefill: Hello
+    decode: Hello
+
+    def __attrs_post_init__(self) -> None:
+        for name in ("transport", "model_id", "model"):
+            _same(name, getattr(self.prefill, name), getattr(self.decode, name))
+
+    @property
+    def two_sided(self) -> bool:
+        """Whether both ranks take part in each copy, so that neither is told that it has landed."""
+        return self.prefill.min_piece is None or self.decode.min_piece is None
+
+    @property
+    def push(self) -> bool:
+        return self.two_sided or self.decode.push
+
+    def steps(self, routes: Routes, legs: Iterable[Leg]) -> list[Step]:
+        """The steps of the legs between these two ranks."""
+        prefill, decode, steps = self.prefill, self.decode, []
+        _same("prefill", prefill.layout, routes.prefill)
+        _same("decode", routes.decode, decode.layout)
+        room = min(prefill.pack_bytes, decode.pack_bytes)
+        for leg in legs:
+            copy: Descriptors | Staged
+            if self.two_sided:
+                copy = Staged(leg.split(room))
+            else:
+                copy = plan_copy(
+                    leg, prefill.memory, decode.memory, min_piece=decode.min_piece or 0, staging_bytes=room
+                )
+            steps += [Step(pack, None) for pack in copy.packs] if isinstance(copy, Staged) else [Step(leg, copy)]
+        return steps
+
+
+def _same(name: str, prefill: Any, decode: Any) -> None:
+    if found := difference(name, prefill, decode):
+        raise PlanError("the two sides disagree on {}: prefill has {} and decode has {}".format(*found))
 
 
 def digest(steps: Iterable[Step]) -> str:

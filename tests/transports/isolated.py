@@ -1,19 +1,22 @@
 """`local.run`, with each transport held to loopback.
 
-Mooncake listens on every interface whatever it is told, so its processes run in a network namespace that has
-only loopback. gloo and UCX obey their environment.
+Mooncake listens on every interface whatever it is told, so it runs only in a network namespace that has nothing
+but loopback. gloo and UCX obey their environment, and run without one where none can be made. One launcher
+process serves all calls, so that torch is imported once.
 """
 
+import atexit
 import fcntl
 import functools
+import multiprocessing
+import multiprocessing.forkserver
 import os
-import pickle
 import signal
 import socket
 import struct
 import subprocess
 import sys
-import tempfile
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 ENVIRONMENT = {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo", "MC_FORCE_TCP": "1", "MC_LOG_LEVEL": "ERROR"}
@@ -21,65 +24,95 @@ UNSHARE = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
 MODULES = {"mooncake": "mooncake.engine", "nixl": "nixl"}
 
 
-def _succeeds(*command):
+@functools.cache
+def _has_namespaces():
     try:
-        return subprocess.run(command, capture_output=True, timeout=120).returncode == 0
+        return subprocess.run([*UNSHARE, "true"], capture_output=True, timeout=120).returncode == 0
     except OSError:
+        return False
+
+
+def _imports(me, module):
+    try:
+        return bool(__import__(module))
+    except ImportError:
         return False
 
 
 @functools.cache
 def obstacle(transport):
     """Why `transport` cannot run here, or None."""
-    if transport in MODULES and not _succeeds(sys.executable, "-c", f"import {MODULES[transport]}"):
-        return f"{MODULES[transport]} cannot be imported; run .ci/engines"
-    if transport == "mooncake" and not _succeeds(*UNSHARE, "true"):
+    if transport == "mooncake" and not _has_namespaces():
         return "Mooncake listens on every interface, and no network namespace can be made here"
+    if transport in MODULES and run(transport, _imports, 1, MODULES[transport]) != [True]:
+        return f"{MODULES[transport]} cannot be imported; run .ci/engines"
     return None
 
 
-def _with_environment(me, function, *args):
-    os.environ.update(ENVIRONMENT)
-    return function(me, *args)
+@functools.cache
+def _launcher():
+    ours, theirs = multiprocessing.Pipe()
+    command = [*(UNSHARE if _has_namespaces() else []), sys.executable, "-m", __name__, str(theirs.fileno())]
+    child = subprocess.Popen(
+        [*command, str(int(_has_namespaces()))],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | ENVIRONMENT,
+        pass_fds=[theirs.fileno()],
+        process_group=0,
+    )
+    theirs.close()
+    atexit.register(_end, child)
+    return child, ours
+
+
+def _end(child):
+    if child.returncode is None:
+        os.killpg(child.pid, signal.SIGKILL)
+        child.wait()
 
 
 def run(transport, function, size, *args, timeout=120, **options):
     """Like `local.run`. `function` must be importable by name, from the checkout's root."""
-    call = (_with_environment, size, function, *args), {"timeout": timeout, **options}
-    if transport != "mooncake":
-        from eeexec import local
-
-        return local.run(*call[0], **call[1])
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "call")
-        path.write_bytes(pickle.dumps(call))
-        command = [*UNSHARE, sys.executable, "-m", __name__, path]
-        with subprocess.Popen(command, cwd=Path(__file__).parents[2], start_new_session=True) as child:
-            try:
-                child.wait(timeout + 60)
-            except BaseException:
-                os.killpg(child.pid, signal.SIGKILL)
-                raise
-        if child.returncode:
-            raise RuntimeError(f"{function.__name__} failed in its network namespace; see its stderr")
-        return pickle.loads(path.read_bytes())
+    if transport == "mooncake" and not _has_namespaces():
+        raise RuntimeError(obstacle(transport))
+    child, pipe = _launcher()
+    try:
+        pipe.send(((function, size, *args), {"timeout": timeout, **options}))
+        if not pipe.poll(timeout + 120):
+            raise TimeoutError("the launcher does not answer")
+        error, results = pipe.recv()
+    except BaseException:
+        _end(child)
+        _launcher.cache_clear()
+        raise
+    if error:
+        raise error
+    return results
 
 
-def _inside(path):
-    from eeexec import local
-
-    if [name for _, name in socket.if_nameindex() if _is_up(name)]:
-        sys.exit("this is not a new network namespace")
+def _interface(request, name, flags=0):
     with socket.socket() as control:
-        fcntl.ioctl(control, 0x8914, struct.pack("16sH22x", b"lo", 1))  # SIOCSIFFLAGS, IFF_UP
-    args, options = pickle.loads(path.read_bytes())
-    path.write_bytes(pickle.dumps(local.run(*args, **options)))
+        return fcntl.ioctl(control, request, struct.pack("16sH22x", name.encode(), flags))[16]
 
 
-def _is_up(name):
-    with socket.socket() as control:
-        return fcntl.ioctl(control, 0x8913, struct.pack("16s24x", name.encode()))[16] & 1  # SIOCGIFFLAGS
+def _serve(pipe, in_namespace):
+    if in_namespace:
+        if any(_interface(0x8913, name) & 1 for _, name in socket.if_nameindex()):  # SIOCGIFFLAGS, IFF_UP
+            sys.exit("this is not a new network namespace")
+        _interface(0x8914, "lo", 1)  # SIOCSIFFLAGS
+    multiprocessing.set_forkserver_preload(["eeexec.local", "eeexec.kv", "pytest"])
+    multiprocessing.forkserver.ensure_running()
+    from eeexec import PeerError, local
+
+    while True:
+        try:
+            args, options = pipe.recv()
+            pipe.send((None, local.run(*args, **options)))
+        except PeerError as error:
+            pipe.send((error, None))
+        except EOFError:
+            return
 
 
 if __name__ == "__main__":
-    _inside(Path(sys.argv[1]))
+    _serve(Connection(int(sys.argv[1])), sys.argv[2] == "1")

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from eeplan.views._panels import Axis, Grid, Lanes, Tone
 from eeplan.views._text import format_bytes, printable
 
-# Okabe and Ito's colours, which stay distinct under the common kinds of colour blindness.
+# After Okabe and Ito's colours, which stay distinct under the common kinds of colour blindness.
 COLOURS: dict[Tone, str] = {
     "main": "#0072b2",
     "soft": "#9bd2f2",
@@ -119,7 +119,7 @@ def bands(axes: Axes, panel: Grid) -> None:
         top = tops[0][row] + (tops[1][column] - tops[0][row]) * along**2 * (3 - 2 * along)
         axes.fill_between(along, top, top + value * scale, color=COLOURS["main"], alpha=0.4, linewidth=0.3)
         if (row, column) in panel.marked:
-            axes.plot(along, top + value * scale / 2, color=COLOURS["accent"], linewidth=1.6)
+            axes.plot(along, top + value * scale / 2, color=COLOURS["accent"], linewidth=1.1)
         tops[0][row] += value * scale
         tops[1][column] += value * scale
     show = format_bytes if panel.value.unit == "bytes" else "{:,.9g}".format

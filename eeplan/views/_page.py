@@ -45,7 +45,7 @@ def _height(row: Row) -> float:
     if first.y.names:
         return lanes * (0.12 + 0.11 * first.lines)
     matrix = any(isinstance(panel, Grid) and not panel.banded for panel in row.panels)
-    return min(max(0.2 * lanes, 1.1), 3.8 if matrix else 3.2)
+    return min(max(0.26 * lanes, 1.1), 3.8 if matrix else 3.2)
 
 
 def _margins(panel: Lanes | Grid) -> tuple[float, float]:

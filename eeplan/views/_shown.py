@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from eeplan.views._table import Record, Table
+from eeplan.views._text import printable
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -59,6 +60,7 @@ class Drawn(Shown):
             png = base64.b64encode(self.figure()._repr_png_()).decode()  # type: ignore[attr-defined]
         except ImportError:
             return {"text/html": f"{self._repr_html_()}<p><small>{_MISSING}</small></p>"}
-        image = f'<img alt="{html.escape(self._headline())}" src="data:image/png;base64,{png}">'
+        caption = html.escape(printable(self._headline().replace("\n", "; "), 300))
+        image = f'<img alt="{caption}" src="data:image/png;base64,{png}">'
         table = f"<details><summary>table</summary>{self._repr_html_()}</details>"
         return {"image/png": png, "text/html": image + table}

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 
 import attrs
 
-from eeplan.views._text import format_bytes
+from eeplan.views._text import format_bytes, printable
 
 Record = dict[str, str | int | float | bool | None]
 
@@ -15,7 +15,7 @@ def _cell(column: str, value: object) -> str:
         return "-"
     if column.endswith("bytes") and isinstance(value, int):
         return format_bytes(value)
-    return f"{value:.4g}" if isinstance(value, float) else str(value)
+    return f"{value:.4g}" if isinstance(value, float) else printable(str(value))
 
 
 @attrs.frozen
@@ -34,7 +34,7 @@ class Table:
         shown = every[:limit]
         columns = tuple(dict.fromkeys(key for record in shown for key in record))
         rows = tuple(tuple(_cell(key, record.get(key)) for key in columns) for record in shown)
-        return cls(title, columns, rows, len(every) - len(shown))
+        return cls("\n".join(map(printable, title.split("\n"))), columns, rows, len(every) - len(shown))
 
     def __str__(self) -> str:
         grid = [self.columns, *self.rows]
@@ -52,4 +52,5 @@ class Table:
         title = html.escape(self.title).replace("\n", "<br>")
         body = "".join(row("td", cells) for cells in self.rows)
         head = row("th", self.columns)
-        return f"<p>{title}</p><table><thead>{head}</thead><tbody>{body}</tbody></table>{self._footer()}"
+        table = f"<p>{title}</p><table><thead>{head}</thead><tbody>{body}</tbody></table>{self._footer()}"
+        return f'<div class="tex2jax_ignore mathjax_ignore">{table}</div>'  # Or Jupyter typesets text between two $.

@@ -1,6 +1,7 @@
 """Numbers and names, worded for people."""
 
 import itertools
+import sys
 from collections.abc import Sequence
 
 
@@ -26,9 +27,10 @@ def format_ranges(numbers: Sequence[int]) -> str:
     return ",".join(format_ranges([number for _, number in run]) for _, run in runs)
 
 
-def printable(text: str, most: int) -> str:
+def printable(text: str, most: int = sys.maxsize) -> str:
     """At most `most` letters on one line, with control characters and lone surrogates spelt out."""
-    text = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text[: most + 1])
+    if not text.isprintable():
+        text = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text[:most])
     return text if len(text) <= most else text[: most - 1] + "\N{HORIZONTAL ELLIPSIS}"
 
 

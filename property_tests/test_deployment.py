@@ -17,7 +17,7 @@ SAMPLES = [path.read_text() for path in sorted((Path(__file__).parents[1] / "exa
 TOKENS = r"""
     vllm serve m sglang -tp --tp 2 0 $ $A ${A} ${A:- ${A[ ${@: $(( )) $( ( ) { } [ ] [[ ]] ' " ` \ ; ;; & && || | < > #
     = == A= A=( A+= A[1]= if then else elif fi for in do done while case esac f() f function export local unset shift
-    eval read -d source ssh <<E <<'E' E "$@" $1 * . -- - --config --kv-transfer-config --kv-transfer-config.kv_role 
+    eval read -d source ssh <<E <<'E' E "$@" $1 * . -- - --config --kv-transfer-config --kv-transfer-config.kv_role
     $(seq {1..3} ((i=0;i<3;i++)) set -a ! -n -z $# ${#A[@]} run.sh getopts -gt
 """
 SOUP = st.lists(st.sampled_from([*TOKENS.split(), *" " * 20, *"\n" * 6, "\r", "\\\n", "vllm serve m "]), max_size=40)

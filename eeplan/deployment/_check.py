@@ -25,7 +25,7 @@ MAX_PAIRS = 16
 
 # What a checkpoint's name adds to its family's without changing a shape.
 _VARIANT = re.compile(
-    r"^meta-|([-_](w\da\d+\w*?|bf16|fp8|fp4|nvfp4|int[48]|awq|gptq|dynamic|instruct|thinking|chat|base|17b|16e|v0\.1"
+    r"^meta-|([-_](w\da\d[a-z\d]*+|bf16|fp8|fp4|nvfp4|int[48]|awq|gptq|dynamic|instruct|thinking|chat|base|17b|16e|v0\.1"
     r"|\d{4}))+$"
 )
 _PLACE = ("host", "address", "port", "headless", "node", "dp_rank", "dp_start", "dp_local")

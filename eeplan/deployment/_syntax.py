@@ -18,15 +18,15 @@ MAX_DEPTH = 32
 # A mark is one of the first three, the text that it stands for in hexadecimal, then END.
 BARE, QUOTED, UNKNOWN, END, ARRAY, _REDIRECT = "\ue000", "\ue001", "\ue002", "\ue003", "\ue004", "\ue005"
 RESERVED = re.compile("[\ue000-\ue005]")
-MARK = re.compile(f"([{BARE}{QUOTED}{UNKNOWN}])([0-9a-f]*){END}")
+MARK = re.compile(f"([{BARE}{QUOTED}{UNKNOWN}])((?:[0-9a-f][0-9a-f])*){END}")
 
 _PIECE = re.compile(
-    r"""(?P<join>\\\n) | (?P<literal>\\.|'[^']*') | (?P<quote>") | (?P<unclosed>')
+    r"""(?P<join>\\\n|(?<=\n\n)\n+) | (?P<literal>\\.|'[^']*') | (?P<quote>") | (?P<unclosed>')
       | (?P<expansion>[$`]|[<>]\() | (?P<arithmetic>\(\() | (?P<comment>(?<![^\s;&|(])\#[^\n]*)
       | (?P<document><<-?[ \t]*(?P<literal_tag>['"\\]?)(?P<tag>\w+)['"]?)
       | (?P<redirect>(?:(?<!\S)\d|&)?[<>]{1,3}[&|]?[ \t]*)
       | (?P<array>(?<==)\() | (?P<function>\([ \t]*\)) | (?P<end>&&|\|\||;;|[\n;&|()])
-      | (?P<odd>[\u2018\u2019\u201c\u201d\u2013\u2014\u2212\xa0\u202f\u200b]) | (?P<plain>[a-zA-Z_./-]+|.)""",
+      | (?P<odd>[\u2018\u2019\u201c\u201d\u2013\u2014\u2212\xa0\u202f\u200b]) | (?P<plain>[a-zA-Z_./ -]+|.)""",
     re.VERBOSE | re.DOTALL,
 )
 _IN_QUOTES = re.compile(
@@ -65,7 +65,7 @@ def mark(kind: str, text: str) -> str:
 
 
 def unmark(found: re.Match[str]) -> str:
-    return bytes.fromhex(found[2]).decode()
+    return bytes.fromhex(found[2]).decode(errors="replace")
 
 
 def expansion_end(text: str, start: int) -> int | None:

@@ -13,7 +13,7 @@ from eeplan.deployment._variables import readable
 _SHORT = {"-cc": "--compilation-config", "-sc": "--speculative-config"}
 _FLAG = re.compile(r"--?[A-Za-z]")
 _SWITCH = re.compile(r"--(enable|disable|no|trust|enforce|skip|use|allow|async)-")
-_HOLDS_FLAGS = re.compile(r"\$\W*\w*(args|flags|opts|options|params)\b", re.IGNORECASE)
+_HOLDS_FLAGS = re.compile(r"\$\W*\w*(args|flags|opts|options|params)\b|more flags", re.IGNORECASE)
 _IN_JSON = re.compile(rf'"(?:[^"\\]|\\.)*+"?|(?P<bare>[\w.{UNKNOWN}{END}]++)', re.DOTALL)
 _ONLY_NAMES = ("model", "host", "address")  # These are compared, never computed with, so marks do no harm.
 
@@ -52,7 +52,11 @@ def brief(text: str) -> str:
 def _unresolved(what: str, text: str, outcome: str = "so the checks that need it did not run") -> Finding:
     names = ", ".join(dict.fromkeys(brief(found[0]) for found in MARK.finditer(text)))
     name = re.search(r"\$\{?(\w+)", names)
-    cure = f"pass --set {name[1]}=VALUE" if name and name.start() == 0 else "write the value out"
+    cure = (
+        f"pass --set {name[1]}=VALUE"
+        if name and name.start() == 0
+        else "write the value out, or pass --set for what it reads"
+    )
     return Finding(
         "warning", "unresolved", "", f"{what} depends on {brief(names)}, which is not known, {outcome}; {cure}"
     )

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from eeplan.deployment._syntax import BARE, UNKNOWN, Block, Command, mark
-from eeplan.deployment._variables import Variables
+from eeplan.deployment._variables import Variables, unknown
 
 _MAX_TURNS = 64
 _NUMERIC: dict[str, Any] = {f"-{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
@@ -83,6 +83,21 @@ def possible(block: Block, variables: Variables) -> list[Sequence[Command | Bloc
         if verdict and block.head.words[0] != "while":
             return branches
     return [*branches, []]
+
+
+def agreed(name: str, outcomes: Sequence[list[str] | None]) -> list[str]:
+    """A variable's value after branches. Where some only add flags to it, what they add to is still known."""
+    known = [outcome for outcome in outcomes if outcome is not None]
+    if len(known) == len(outcomes):
+        least = min(known, key=lambda value: sum(len(item) + 1 for item in value))
+        more = unknown(f"${name} (more flags under a condition)")
+        if all(value == least for value in known):
+            return least
+        if all(value[: len(least)] == least for value in known) and least:
+            return [*least, more]
+        if all(len(value) == 1 for value in known) and all(f"{v[0]} ".startswith(f"{least[0]} ") for v in known):
+            return [f"{least[0]} {more}"]
+    return [unknown(f"${name} (set under a condition)")]
 
 
 def turns(head: Sequence[str], variables: Variables) -> tuple[str, list[str] | None]:

@@ -78,7 +78,7 @@ def _clean(name: str, text: object) -> str:
     text = instance(name, text, str).removeprefix("\ufeff")
     if "\0" in text or RESERVED.search(text):
         raise PlanError(f"{brief(name)} holds NUL or private-use characters, so it is not a script; pass plain text")
-    return re.sub(r"\r+\n?", "\n", text)
+    return re.sub(r"\r\r?\n|\r", "\n", text)
 
 
 def _shells(scripts: Mapping[str, str], variables: Mapping[str, str]) -> dict[str, Shell]:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from eeplan.deployment._conditions import possible, runs_after, truth, turns
+from eeplan.deployment._conditions import agreed, possible, runs_after, truth, turns
 from eeplan.deployment._syntax import ARRAY, UNKNOWN, Block, Command, parse
 from eeplan.deployment._variables import IN_FUNCTION, Variables, unknown
 from eeplan.errors import PlanError
@@ -124,9 +124,7 @@ class Shell:
         values = self.variables.values
         for name in {name for outcome in outcomes for name in outcome}:
             self.variables.spend(len(outcomes))
-            first, *others = (outcome.get(name, values.get(name)) for outcome in outcomes)
-            agreed = first is not None and all(other == first for other in others)
-            values[name] = first or [] if agreed else [unknown(f"${name} (set under a condition)")]
+            values[name] = agreed(name, [outcome.get(name, values.get(name)) for outcome in outcomes])
 
     def _block(self, block: Block, local: bool) -> None:
         kind, *head = block.head.words

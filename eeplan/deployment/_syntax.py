@@ -24,7 +24,7 @@ _PIECE = re.compile(
     r"""(?P<join>\\\n|(?<=\n\n)\n+) | (?P<literal>\\.|'[^']*') | (?P<quote>") | (?P<unclosed>')
       | (?P<expansion>[$`]|[<>]\() | (?P<arithmetic>\(\() | (?P<comment>(?<![^\s;&|(])\#[^\n]*)
       | (?P<document><<-?[ \t]*(?P<literal_tag>['"\\]?)(?P<tag>\w+)['"]?)
-      | (?P<redirect>(?:(?<!\S)\d|&)?[<>]{1,3}[&|]?[ \t]*)
+      | (?P<placeholder><\w[\w:./-]{0,60}>) | (?P<redirect>(?:(?<!\S)\d|&)?[<>]{1,3}[&|]?[ \t]*)
       | (?P<array>(?<==)\() | (?P<function>\([ \t]*\)) | (?P<end>&&|\|\||;;|[\n;&|()])
       | (?P<odd>[\u2018\u2019\u201c\u201d\u2013\u2014\u2212\xa0\u202f\u200b]) | (?P<plain>[a-zA-Z_./ -]+|.)""",
     re.VERBOSE | re.DOTALL,
@@ -97,6 +97,8 @@ def _commands(text: str, line: int) -> Iterator[Command]:
                 parts.append(f" let {shlex.quote(source)} ")
             elif source != "$" or opened or text[at] not in "'\"":
                 parts.append(source if source == "$" else mark(QUOTED if opened else BARE, source))
+        elif kind == "placeholder":  # A runbook's <port>, not two redirections.
+            parts.append(mark(UNKNOWN, found))
         elif kind == "unclosed":
             raise PlanError(f"line {line}: the quote ' is never closed; close it")
         elif kind == "quote":

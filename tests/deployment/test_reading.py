@@ -99,6 +99,8 @@ def test_only_exported_variables_reach_the_server():
     ("before", "value", "name"),
     [
         ("", "$TP", "$TP"),
+        ("", "<tp_size>", "<tp_size>"),
+        ("TP=4\n[ -f x ] && TP=48\n", "$TP", "set under a condition"),
         ("", "$(nproc)", "$(nproc)"),
         ("", "$((N * 2))", "$((N * 2))"),
         ("TP=$2\n", "$TP", "$2"),
@@ -130,6 +132,19 @@ def test_hidden_flags_stop_defaults_from_being_assumed(flags):
     text = pair(f"--block-size 32 {flags}", "--block-size 16").replace("--block-size 32 ", "")
     assert servers(text)[0]["tp"] is None
     assert flags.split()[-1] in only(text, severity="warning")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'C="vllm serve m -tp 4 --fast"; if [ -n "$X" ]; then C="$C -pp 2"; fi; eval "$C"',
+        'A=(-tp 4); [ -n "$X" ] && A+=(-pp 2); vllm serve m "${A[@]}"',
+    ],
+)
+def test_flags_added_under_a_condition_leave_the_rest_known(text):
+    assert [(s["tp"], s["pp"]) for s in servers(text)] == [(4, None)]
+    assert [(s["tp"], s["pp"]) for s in servers(text, variables={"X": "1"})] == [(4, 2)]
+    assert [(s["tp"], s["pp"]) for s in servers(text, variables={"X": ""})] == [(4, 1)]
 
 
 def test_given_variables_fill_in_and_defaults_are_stated():

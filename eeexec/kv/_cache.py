@@ -4,6 +4,7 @@ import functools
 import math
 import reprlib
 from collections.abc import Iterator, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any, Literal
 
 import numpy as np
@@ -147,8 +148,7 @@ class Cache:
         """Scatter what `pack` made into the leg's destination slots."""
         for rows, index, packed in self._copies(leg, "dst", buffer):
             if rows.is_cpu:  # torch scatters word by word; numpy copies an opaque item whole.
-                item = f"V{rows.shape[-1] * rows.element_size()}"
-                rows.numpy().view(item)[tuple(each.numpy() for each in index)] = packed.numpy().view(item)
+                _opaque(rows)[tuple(each.numpy() for each in index)] = _opaque(packed)
             elif len(index) == 1:
                 rows.index_copy_(0, index[0], packed)
             else:
@@ -213,6 +213,14 @@ class Cache:
 def _strips(slots: bytes, lengths: bytes, block_size: int) -> list[tuple[int, torch.Tensor]]:
     found = strips(np.frombuffer(slots, np.int64), np.frombuffer(lengths, np.int64), block_size)
     return [(row, torch.from_numpy(index)) for row, index in found]
+
+
+def _opaque(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
+    """A view with the last axis as one item. `tensor.numpy()` would forbid ever freeing the storage in place."""
+    word = tensor.element_size()
+    layout = {"shape": tuple(tensor.shape[:-1]), "strides": tuple(n * word for n in tensor.stride()[:-1])}
+    memory = {"data": (tensor.data_ptr(), False), "typestr": f"|V{tensor.shape[-1] * word}", "version": 3}
+    return np.asarray(SimpleNamespace(__array_interface__=layout | memory))
 
 
 def _shards(model: Model, layout: Layout, rank: int) -> dict[str, Shard]:

@@ -21,13 +21,13 @@ from tests.peers.sglang import NARROW, WIDE, sglang
 
 
 def race(case, inputs, theirs, library, drop_in, rounds=60):
-    """Microseconds a call: the best of interleaved rounds over all `inputs`."""
+    """CPU microseconds a call (neither side ever waits): the best of interleaved rounds over all `inputs`."""
     best = [float("inf")] * 3
     for _, (index, function) in itertools.product(range(rounds), enumerate((theirs, library, drop_in))):
-        start = time.perf_counter()
+        start = time.thread_time()
         for arguments in inputs:
             function(*arguments)
-        best[index] = min(best[index], (time.perf_counter() - start) / len(inputs) * 1e6)
+        best[index] = min(best[index], (time.thread_time() - start) / len(inputs) * 1e6)
     return {
         "case": case,
         "theirs_us": round(best[0], 1),

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import find, given, settings
 from hypothesis import strategies as st
 
-from eeplan import step
+from eeplan import PlanError, step
 from eeplan.step import Batch, Do, Mode
 from eeplan.testing import batches, step_configs, sync_configs
 
@@ -80,6 +80,13 @@ def test_the_strategies_reach_every_action(do):
     unshrunk = settings(max_examples=1000, phases=["generate"])
     *_, actions = find(steps(), lambda drawn: do in [action.do for action in drawn[3]], settings=unshrunk)
     assert do in [action.do for action in actions]
+
+
+@given(step_configs(top_k=16), step_configs(experts=2))
+def test_a_fixed_field_is_kept_and_the_others_fit_it(first, second):
+    assert (first.top_k, second.experts) == (16, 2)
+    with pytest.raises(PlanError, match="did you mean 'tp'"):
+        step_configs(tpp=1)
 
 
 def test_the_strategies_shrink_to_small_cases():

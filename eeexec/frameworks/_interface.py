@@ -11,7 +11,9 @@ from typing import Any
 
 from eeexec.errors import ExecError
 
-TESTED_WITH = MappingProxyType({"vllm": ("0.33.0",), "vllm-ascend": ("0.23.0",), "sglang": ("0.5.20", "0.5.23")})
+TESTED_WITH = MappingProxyType(
+    {"vllm": ("0.32.0", "0.33.0"), "vllm-ascend": ("0.23.0",), "sglang": ("0.5.20", "0.5.23")}
+)
 
 
 class InterfaceError(ExecError):

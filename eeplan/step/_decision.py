@@ -90,7 +90,7 @@ def _array(name: str, values: Any, shape: tuple[int, ...], wanted: str) -> NDArr
         array = None
     if array is None or array.dtype.kind not in "biu" or array.shape != shape:
         raise PlanError(f"{name}={reprlib.repr(values)} is not {wanted}; pass whole numbers of shape {shape}")
-    return array
+    return array.astype(np.int64, copy=False)
 
 
 def _counted(config: SyncConfig, rows: ArrayLike, live: ArrayLike | None) -> NDArray[Any]:

@@ -66,7 +66,7 @@ class Batch:
 
     mode: Mode
     requests: int
-    tokens: int
+    _tokens: int | None  # only an override is stored, so that `attrs.evolve` leaves no stale sum
     extend_lens: tuple[int, ...]
     prefix_lens: tuple[int, ...]
     logprob_starts: tuple[int, ...]
@@ -105,12 +105,12 @@ class Batch:
         total = whole("sum(extend_lens)", sum(lens), 0, MAX_TOKENS) if lens else 0
         if prefixes:
             whole("max(prefix_lens)", max(prefixes), 0, 2**32)
-        if tokens is None:
-            tokens = requests if mode is DECODE else total
+        if tokens is not None:
+            tokens = whole("tokens", tokens, 0, 0 if mode in RESTING else MAX_TOKENS)
         self.__attrs_init__(
             mode,
             requests,
-            whole("tokens", tokens, 0, 0 if mode in RESTING else MAX_TOKENS),
+            None if tokens == (requests if mode is DECODE else total) else tokens,
             lens,
             prefixes,
             starts,
@@ -120,6 +120,13 @@ class Batch:
             boolean("draft_replayable", draft_replayable),
             boolean("health_check", health_check),
         )
+
+    @property
+    def tokens(self) -> int:
+        """How many rows the batch runs."""
+        if self._tokens is not None:
+            return self._tokens
+        return self.requests if self.mode is DECODE else sum(self.extend_lens)
 
 
 _NO_BATCH = Batch(IDLE)

@@ -2,10 +2,11 @@
 
 from typing import Any
 
+import attrs
 from hypothesis import strategies as st
 
 from eeplan import step
-from eeplan._values import whole
+from eeplan._values import one_of, whole
 from eeplan.step import Batch, Mode
 
 _FLAGS = st.booleans()
@@ -14,15 +15,17 @@ _EXTENDS = [mode for mode in Mode if mode not in (Mode.DECODE, Mode.IDLE, Mode.P
 
 
 def _builds(kind: Any, drawn: dict[str, Any], given: dict[str, Any]) -> Any:
+    for name in given:
+        one_of("field", name, attrs.fields_dict(kind))
     fixed = {name: v if isinstance(v, st.SearchStrategy) else st.just(v) for name, v in given.items()}
     return st.builds(kind, **drawn | fixed)
 
 
 def step_configs(**fields: Any) -> st.SearchStrategy[step.Config]:
     """Small `step.Config`s on every device. Fix any of its fields by a value or a strategy: `device="a3"`."""
-    experts, top_k = st.sampled_from([8, 64, 512, 0]), st.integers(1, 8)
-    if isinstance(given := fields.get("experts"), int) and given > 0:
-        top_k = st.integers(1, min(given, 8))
+    least, most = fields.get("top_k"), fields.get("experts")
+    experts = st.sampled_from([n and max(n, least if isinstance(least, int) else 0) for n in (8, 64, 512, 0)])
+    top_k = st.integers(1, min(most, 8) if isinstance(most, int) and most > 0 else 8)
     drawn = {
         "device": st.sampled_from(list(step.DEVICES)),
         "tp": st.sampled_from([1, 2, 3, 8, 16]),

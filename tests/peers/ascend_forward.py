@@ -17,12 +17,12 @@ from types import SimpleNamespace as NS
 
 import pytest
 
-from eeexec.frameworks.vllm_ascend import forward_context as ours
 from tests.peers import wheel
 from tests.peers.source import definitions, installed, module, run_file, with_packages
 
 HOST = "vllm_ascend.ascend_forward_context"
 HOOK = "set_additional_forward_context"
+PAGE = Path(__file__).parents[2] / "docs" / "vllm-ascend.md"
 Device = enum.Enum("Device", ["A2", "A3", "A5", "_310P"])
 
 
@@ -38,9 +38,9 @@ class Engine:
 
     def adopt(self):
         """Make the changes that docs/vllm-ascend.md gives."""
-        for name in set(ours.__all__) - {HOOK}:
-            setattr(self.host, name, getattr(ours, name))
-        setattr(self.platform.NPUPlatform, HOOK, staticmethod(getattr(ours, HOOK)))
+        section = PAGE.read_text().partition("## MoE comm selection")[2]
+        for target, block in zip((self.host, self.platform), section.split("```py\n")[1:3], strict=True):
+            exec(block.partition("```")[0], vars(target))
 
     def configure(
         self,

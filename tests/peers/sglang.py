@@ -120,6 +120,7 @@ class Scheduler:
         offload=False,
         dwdp=False,
         device_group=None,
+        carry=True,
     ):
         self.prefill, self.overlap, self.ssm, self.elastic = prefill, overlap, ssm, elastic
         self.a2a, self.deepep = NS(is_none=lambda: a2a is None), self.DeepEPMode(a2a or "auto")
@@ -156,7 +157,9 @@ class Scheduler:
         if self.version == NARROW:
             self.arguments.update(dp_size=dp, attn_tp_size=tp, attn_cp_size=cp, tp_group=tp_group)
         else:
-            self.arguments.update(draft_require_mlp_tp_gather=draft_gather, sync_wait_carry=NS(seconds=0.0))
+            self.arguments.update(
+                draft_require_mlp_tp_gather=draft_gather, sync_wait_carry=NS(seconds=0.0) if carry else None
+            )
 
     def batch(self, mode, *args, **kwargs):
         return None if mode is None else Batch(self.attn.ForwardMode[mode], *args, **kwargs)

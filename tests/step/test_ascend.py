@@ -149,11 +149,15 @@ def test_an_unknown_token_count_comes_from_the_attention_metadata(engine):
         assert (got["moe_comm_type"].name, got["num_tokens"], sum(got["mc2_mask"])) == ("MC2", tokens, tokens)
     theirs = attributes(engine, engine.host, vllm_config, None, [16, 40], layer)
     assert attributes(engine, ours, vllm_config, None, [16, 40], layer) == theirs | {"num_tokens": 11}
+    theirs, mine = (attributes(engine, code, vllm_config, None, [16, 40]) for code in (engine.host, ours))
+    assert mine == theirs | {"num_tokens": 0, "padded_num_tokens": 40, "mc2_mask": [False] * 40}
 
 
 def test_configuring_twice_leaves_nothing_stale_and_keeps_a_mask_that_fits(engine):
-    engine.adopt()
     vllm_config = engine.configure(tp=2, max_requests=8, max_batched_tokens=64)
+    engine.host.set_mc2_tokens_capacity(vllm_config, 32, 1)
+    assert engine.host.get_mc2_tokens_capacity() == 8  # theirs keeps the first
+    engine.adopt()
     address = ours.get_mc2_mask().data_ptr()
     assert ours.select_moe_comm_method(16, vllm_config).name == "ALLTOALL"
     ours.set_mc2_tokens_capacity(vllm_config, 32, 1)
@@ -182,6 +186,20 @@ def test_a_draft_is_planned_by_whether_it_has_experts_itself(engine):
     assert (got["moe_comm_type"].name, got["mc2_mask"]) == ("MC2", [True] * 5 + [False] * 7)
     got = attributes(engine, ours, engine.configure(tp=4, draft=DENSE_DRAFT), 5, is_draft_model=True)
     assert not {"moe_comm_type", "mc2_mask"} & set(got)
+
+
+@pytest.mark.parametrize("v2", [False, True])
+def test_with_the_documented_lines_layers_read_and_write_the_extras_of_either_runner(engine, v2):
+    engine.adopt()
+    vllm_config, extras = engine.configure(tp=8, v2=v2), ours._EXTRA_CTX
+    engine.platform_hook = engine.platform.NPUPlatform.set_additional_forward_context
+    with (engine.set_forward_context if v2 else engine.host.set_ascend_forward_context)(None, vllm_config, 5):
+        assert (extras.moe_comm_type.name, extras.padded_num_tokens, extras.mc2_mask.sum()) == ("MC2", 8, 5)
+        extras.capturing = True
+        assert (engine.context.additional_kwargs if v2 else vars(engine.context))["capturing"] is True
+    assert {getattr(engine.host, name, engine.platform_hook) for name in ours.__all__} == {
+        getattr(ours, name) for name in ours.__all__
+    }
 
 
 def test_a_nested_context_puts_the_mask_back(engine):

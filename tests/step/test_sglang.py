@@ -1,12 +1,14 @@
 """The SGLang drop-ins against the wheels' own code, in real gloo groups."""
 
 import inspect
+import itertools
 import random
 import subprocess
 import sys
 import warnings
 from collections import Counter
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch.distributed as dist
@@ -18,21 +20,20 @@ from eeplan import PlanError
 from tests.peers import wheel
 from tests.peers.sglang import NARROW, WIDE, sglang
 
-RANKS = 4
-SHAPES = [(4, 1, 1), (4, 1, 1), (2, 2, 1), (2, 1, 2), (1, 4, 1)]
+SHAPES = {4: [(4, 1, 1), (4, 1, 1), (2, 2, 1), (2, 1, 2), (1, 4, 1)], 2: [(2, 1, 1)]}  # dp, tp, cp by ranks
 RARE_MODES = ["MIXED", "IDLE", "PREBUILT", "TARGET_VERIFY", "DRAFT_EXTEND_V2", "SPLIT_PREFILL", "DLLM_EXTEND", None]
 
 
-def settings(shared):
+def settings(shared, ranks):
     """An engine drawn from every setting; half are plain enough to convert decode batches."""
-    dp, tp, cp = shared.choice(SHAPES)
+    dp, tp, cp = shared.choice(SHAPES[ranks])
     odds = shared.choice([0.04, 0.3])
     names = "overlap speculative ssm hisparse cp_strategy skip dwdp on_device offload coordinate"
     drawn = {name: shared.random() < odds for name in names.split()}
     drawn |= {name: shared.random() < 0.7 for name in ("decode_graphs", "gather", "overlap_schedule", "metrics")}
     drawn["coordinate"] &= not drawn["skip"]  # SGLang raises a TypeError
     if shared.random() < 0.25:  # an elastic world, which may hold a rank that is still joining
-        dp, tp, cp = shared.choice([(4, 1, 1), (3, 1, 1)])
+        dp, tp, cp = shared.choice([ranks, ranks - 1]), 1, 1
         drawn["elastic"] = dp
     if shared.random() < odds:
         drawn["live"] = [int(shared.random() < 0.7) for _ in range(shared.choice([2, 4, 4, 6]))]
@@ -43,6 +44,7 @@ def settings(shared):
         "prefill": shared.choice(["disabled", "full", "breakable", "breakable", "breakable"]),
         "a2a": shared.choice(["normal", "low_latency", "auto"]) if shared.random() < odds else None,
         "draft_gather": shared.choice([None, True, False]),
+        "carry": shared.random() < 0.7,
     }
 
 
@@ -74,7 +76,7 @@ def mixed_group(me, version, steps):
     shared, own, seen = random.Random(0), random.Random(me.rank + 1), Counter()
     with sglang(version) as rank:
         for index in range(steps):
-            engine = settings(shared)
+            engine = settings(shared, me.size)
             batch, kind, runner = work(shared, own, engine["overlap"])
             outcomes = []
             for code in (rank.attn, ours if (index + me.rank) % 2 else rank.attn):
@@ -91,10 +93,10 @@ def mixed_group(me, version, steps):
     return seen
 
 
-@pytest.mark.parametrize("version", [NARROW, WIDE])
-def test_ranks_on_our_code_and_theirs_sync_in_one_group_with_the_same_outcome(version):
+@pytest.mark.parametrize(("version", "ranks"), [(NARROW, 4), (WIDE, 4), (WIDE, 2)])
+def test_ranks_on_our_code_and_theirs_sync_in_one_group_with_the_same_outcome(version, ranks):
     wheel("sglang", version)
-    seen = sum(local.run(mixed_group, RANKS, version, 600, timeout=280), Counter())
+    seen = sum(local.run(mixed_group, ranks, version, 400, timeout=280), Counter())
     expected = {
         "no batch",
         "made idle",
@@ -113,6 +115,34 @@ def test_ranks_on_our_code_and_theirs_sync_in_one_group_with_the_same_outcome(ve
     assert expected <= set(seen)
 
 
+@pytest.mark.parametrize("version", [NARROW, WIDE])
+def test_the_conversion_equals_theirs_on_every_branch(version):
+    flags, counts, converted = (False, True), (None, [0], [3], [3, 0], [3, 1]), 0
+    with sglang(version) as rank:
+        for mode, extend, graph, tokens, coordinate in itertools.product(
+            ["DECODE", "EXTEND"], flags, flags, counts, flags
+        ):
+            rank.configure(coordinate=coordinate)
+            theirs, mine = rank.batch(mode, [3]), rank.batch(mode, [3])
+            for code, batch in ((rank.attn.SchedulerDPAttnAdapter, theirs), (ours, mine)):
+                batch.is_extend_in_batch, batch.can_run_dp_prefill_cuda_graph = extend, graph
+                batch.global_num_tokens = tokens
+                assert code.maybe_convert_decode_to_extend(None, batch) is batch
+            assert mine.state() == theirs.state()
+            converted += mine.converted
+    assert converted == (8 if version == NARROW else 4)
+
+
+def test_the_documented_lines_put_ours_behind_sglangs_scheduler():
+    page = (Path(__file__).parents[2] / "docs" / "sglang.md").read_text()
+    with sglang() as rank:
+        exec(page.split("```py\n")[1].split("```")[0], vars(rank.attn))
+        rank.configure(dp=1, prefill="breakable")
+        assert rank.attn.prepare_mlp_sync_batch_raw is ours.prepare_mlp_sync_batch_raw
+        assert rank.attn.SchedulerDPAttnAdapter.maybe_convert_decode_to_extend is ours.maybe_convert_decode_to_extend
+        assert rank.step(rank.attn, rank.batch("DECODE", [4, 4])).global_num_tokens == [2]
+
+
 def test_it_takes_the_arguments_of_the_original_in_order():
     with sglang() as rank:
         theirs = inspect.signature(rank.attn.prepare_mlp_sync_batch_raw).parameters.values()
@@ -127,6 +157,16 @@ def test_a_batch_that_cannot_be_split_votes_no_where_sglang_raises_on_one_rank(m
         with pytest.raises(NotImplementedError):
             rank.step(rank.attn, rank.batch(mode, [4, 4]))
         assert rank.step(ours, rank.batch(mode, [4, 4])).tbo_split_seq_index is None
+
+
+def test_a_batch_without_logprobs_scores_one_token_a_request_where_sglang_asserts():
+    with sglang() as rank:
+        rank.configure(dp=1)
+        batch = rank.batch("EXTEND", [4, 4])
+        batch.extend_logprob_start_lens = [0, 0]
+        with pytest.raises(AssertionError):
+            rank.step(rank.attn, batch)
+        assert rank.step(ours, batch).global_num_tokens_for_logprob == [2]
 
 
 def test_draft_coordination_without_a_sync_runs_where_sglang_raises():

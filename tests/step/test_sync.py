@@ -5,6 +5,7 @@ import random
 from unittest import mock
 
 import attrs
+import numpy as np
 import pytest
 import torch
 
@@ -28,6 +29,17 @@ def test_rows_are_eight_integers_in_sglangs_order():
     assert step.sync_row(config, None) == (0, 0, 1, 0, 0, 4, 1, 0)
     assert step.sync_row(config, DECODE) == (3, 3, 1, 0, 0, 2, 0, 0)
     assert step.sync_row(config, attrs.evolve(PREFILL, logprob_starts=(2, 5))) == (15, 9, 0, 1, 0, 1, 1, 4)
+
+
+def test_a_changed_batch_is_counted_afresh_unless_its_count_was_overridden():
+    assert attrs.evolve(DECODE, requests=5).tokens == 5
+    assert attrs.evolve(PREFILL, extend_lens=(1, 2)).tokens == 3
+    assert attrs.evolve(attrs.evolve(PREFILL, tokens=20), replayable=False).tokens == 20
+    assert attrs.evolve(PREFILL, tokens=15) == PREFILL
+
+
+def test_rows_of_any_integer_type_give_plain_counts():
+    assert repr(step.decide(PAIR, np.array([ROW, ROW], np.uint64), live=[1, 0]).tokens) == "(3, 0)"
 
 
 def test_each_action():

@@ -18,7 +18,7 @@ from eeplan.step._row import DECODE, EXTENDS, Row
 
 @functools.lru_cache(8)
 def _sync(**settings: Any) -> DPSync:
-    return DPSync(step.SyncConfig(**settings), timeout=None)  # SGLang's --dist-timeout is the deadline
+    return DPSync(step.SyncConfig(**settings), timeout=None)  # the deadline is that of SGLang's group
 
 
 def _listed(counts: tuple[int, ...] | None) -> list[int] | None:

@@ -172,13 +172,19 @@ class _Inbound(Lane):
             job.steps = None
 
     def _dial(self) -> Wire | None:
-        """A sender may start after its receivers, so keep trying while any request waits."""
+        """A sender may start after its receivers, so keep trying while any request waits.
+
+        A sender that holds a request was listening already, so to a fetch a refusal means that it is dead.
+        """
         self.wire = None
         while not self.stopping:
             try:
                 connection = socket.create_connection(self._address, min(self.station.timeout, 3))
             except OSError as error:
-                self.station.troubles[self._peer] = f"nothing answers at {self._where} ({error})"
+                self.station.troubles[self._peer] = trouble = f"nothing answers at {self._where} ({error})"
+                for job in list(self._jobs.values()):
+                    if job.text and isinstance(error, ConnectionRefusedError):
+                        job.request.end(self.blame(job.request.name, trouble))
             else:
                 self.wire = Wire(connection, self.station.timeout)
                 return self.wire
@@ -199,7 +205,8 @@ class _Inbound(Lane):
                     job.steps = self.terms.steps(job.routes, request.legs.get(self._peer, ()))
                 except PlanError as error:
                     request.end(self.blame(request.name, str(error)))
-                wire.send("want", job=number, name=request.name, digest=digest(job.steps), transfer=job.text)
+                planned = digest(job.steps) if request.error is None else ""
+                wire.send("want", job=number, name=request.name, digest=planned, transfer=job.text)
             if request.error is not None:
                 wire.send("stop", job=number, reason=str(request.error))
                 del self._jobs[number]

@@ -186,7 +186,8 @@ class _Outbound(Lane):
         for want in self.wants.values():
             request = requests.get(name := want["name"])
             served = request is not None and request.owed is not None and request.owed.get(self._peer) == 0
-            if name in failed or (request is not None and not served):  # If served, it wants the name's next use.
+            # If served, it wants the name's next use.
+            if want["digest"] and (name in failed or (request is not None and not served)):
                 break
         else:
             return False

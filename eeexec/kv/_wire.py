@@ -23,6 +23,7 @@ _FIELDS: dict[str, dict[str, Any]] = {
     "hello": dict.fromkeys(("transport", "model_id", "model", "layout", "memory", "card"), str)
     | {"rank": int, "pack_bytes": int, "min_piece": int | None, "push": bool},
     # The receiver asks for a request. `job` numbers it on this lane. `transfer` is empty unless it fetches.
+    # `digest` is empty if the request has failed already, and then a "stop" follows.
     "want": {"job": int, "name": str, "digest": str, "transfer": str},
     # The sender still has the blocks, and the next step (if any is left) is packed at address `slot`.
     "ready": {"job": int, "slot": int},

@@ -153,7 +153,7 @@ class Peer:
         """The cache holds the requests, and every other byte is blank."""
         actual = self.bytes()
         for key, array in self._expected(requests).items():
-            assert np.array_equal(actual[key].cpu().numpy(), array), f"wrong bytes in {key}"
+            assert np.array_equal(actual[key].to("cpu", copy=True).numpy(), array), f"wrong bytes in {key}"
 
     def changed_blocks(self):
         """The blocks of a one-group cache that are not blank."""

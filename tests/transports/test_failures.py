@@ -81,7 +81,7 @@ def test_sides_that_planned_differently_move_nothing(me):
         fails(me.post(name, request.bind()) if me.sending else me.post(name, theirs, held=held), words, rank=0)
         me.verify(*[request] * me.sending)
     handle = me.post("block", request.bind(src_blocks=range(22, 27)), held=True)
-    fails(handle, "names block 26, but rank 0 has 24", rank=0)
+    fails(handle, "block 26.* has 24", rank=0)
     me.move("sound", request)
 
 
@@ -176,6 +176,7 @@ def test_a_sender_may_start_after_its_receiver(me):
         me.senders = [("127.0.0.1", me.hear("port"))]
         handle = me.post("b", request.bind())
         fails(me.post("a", request.bind(), timeout=1), "nothing answers at 127.0.0.1", rank=0)
+        fails(me.post("held", request.bind(), held=True), "failed with .* nothing answers", rank=0)
         me.tell("dialling")
     handle.wait()
     me.verify(request)

@@ -101,9 +101,9 @@ class Server(contextlib.AbstractContextManager):
         body = {"model": "model", "prompt": prompt, "temperature": 0, "max_tokens": 10, "return_token_ids": True}
         return json.loads(self.call("/v1/completions", body | {"kv_transfer_params": params} | options))
 
-    def hang_up(self, prompt, params):
+    def hang_up(self, prompt, params, max_tokens):
         """Start a long streamed completion, and close the connection while it has blocks."""
-        body = {"model": "model", "prompt": prompt, "stream": True, "max_tokens": 800, "ignore_eos": True}
+        body = {"model": "model", "prompt": prompt, "stream": True, "max_tokens": max_tokens, "ignore_eos": True}
         with self._open("/v1/completions", body | {"kv_transfer_params": params}):
             until(lambda: self.metric("kv_cache_usage_perc") > 0)
 

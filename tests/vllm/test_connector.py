@@ -54,6 +54,14 @@ def test_decode_computes_only_the_last_prompt_token_and_prefill_frees_its_blocks
         prefill.run()
 
 
+def test_decode_does_not_wait_for_prefills_next_forward(pair):
+    prefill, decode = pair()
+    request = prefill.add(PROMPT, TO_PREFILL, 1)
+    prefill.run(request.is_finished)
+    prefill.ranks[0].connector.bind_connector_metadata(prefill.scheduler.schedule().kv_connector_metadata)
+    assert decode.serve(PROMPT, prefill.params[request.request_id]) == 1
+
+
 def test_the_toy_notices_a_wrong_cell(pair):
     prefill, decode = pair()
     offer = prefill.offer(PROMPT)

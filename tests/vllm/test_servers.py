@@ -17,7 +17,7 @@ pytestmark = [
     pytest.mark.timeout(1800),
     pytest.mark.skipif("EEPLAN_VLLM_MODEL" not in os.environ, reason="run by tests/vllm/run"),
 ]
-HOLD_SECONDS = 90
+HOLD_SECONDS = 120  # Longer than `wait_until_empty` waits, so an expiry cannot pass for a release.
 WORKER = "--worker-cls=tests.vllm.worker.Worker"
 FILLER = "The river runs past the mill, and the miller grinds the corn. "
 
@@ -50,7 +50,7 @@ def prefill(launch):
 @pytest.fixture(scope="module")
 def decode(launch):
     flags = f"--block-size={DECODE_BLOCK}", "--pipeline-parallel-size=2", WORKER
-    with launch("decode", *flags, *connector("kv_consumer", timeout=20)) as server:
+    with launch("decode", *flags, *connector("kv_consumer")) as server:
         yield server
     assert "Traceback" not in server.log.read_text()
 
@@ -102,7 +102,6 @@ def test_a_request_that_decode_rejects_frees_prefills_blocks(prefill, decode):
     with pytest.raises(urllib.error.HTTPError, match="400"):
         decode.complete(story("night"), offer, max_tokens=5000)
     prefill.wait_until_empty()
-    assert "expired" not in prefill.log.read_text()
 
 
 def test_params_that_are_not_an_offer_are_computed(single, decode):
@@ -113,10 +112,11 @@ def test_params_that_are_not_an_offer_are_computed(single, decode):
 
 def test_a_client_that_hangs_up_frees_both_sides(prefill, decode):
     prompt = story("snake")
-    decode.hang_up(prompt, prefill.offer(prompt))
+    before = decode.metric("generation_tokens_total")
+    decode.hang_up(prompt, prefill.offer(prompt), max_tokens=800)
     prefill.wait_until_empty()
     decode.wait_until_empty()
-    assert "expired" not in prefill.log.read_text()
+    assert decode.metric("generation_tokens_total") - before < 800
 
 
 def test_both_sides_sleep_and_wake(single, prefill, decode):

@@ -85,11 +85,15 @@ class WorkerSide:
             end.close()
         self._sender = self._receiver = None
 
-    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
-        orders: Orders = self._get_connector_metadata()  # type: ignore[attr-defined]
-        for request_id, name in orders.holds.items():
+    def bind_connector_metadata(self, connector_metadata: Orders) -> None:
+        """Holds start here, before the step's forward, because decode is waiting for them."""
+        self._connector_metadata = connector_metadata  # as in vLLM's base class, which clears it
+        for request_id, name in connector_metadata.holds.items():
             self._holds[request_id] = self._hold(name)
-        for fetch in orders.fetches:
+
+    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+        """Fetches start here, after vLLM has zeroed the step's new blocks."""
+        for fetch in self._connector_metadata.fetches:
             handle = self._start(fetch)
             if fetch.tokens:  # vLLM does not wait for a release, and must not hear of it.
                 self._fetches[fetch.request_id] = fetch, handle

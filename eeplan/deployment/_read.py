@@ -139,7 +139,7 @@ def _with_sides(servers: list[Server], hints: list[str], findings: list[Finding]
             message = "nothing says which side it is, so no pair with it was checked; pass --roles"
             findings.append(server.finding("warning", "unresolved", message))
     for server, hint in zip(servers, hints, strict=True):
-        if len(servers) > 1 and hint and server.get("role") in _ROLES and all(s.role != hint for s in servers):
+        if {*hints} >= {*SIDES} and server.get("role") in _ROLES and hint not in ("", *(s.role for s in servers)):
             message = f"it is called {hint}, but has {server.flag('role')}, so no server is {hint}; "
             findings.append(server.finding("error", "mismatch", message + f"use {role_flag(server, hint)}"))
     return servers

@@ -37,6 +37,10 @@ def _cp(server: Server) -> int:
     return int(server["pcp"] * server["dcp"])
 
 
+def _copies(server: Server) -> int:
+    return max(1, server.tp // server.kv_heads // int(server["dcp"]))
+
+
 def _nested(a: int, b: int) -> bool:
     return a % b == 0 or b % a == 0
 
@@ -55,15 +59,12 @@ def _ratio(p: Server, d: Server) -> float:
     return d.block_size / p.block_size
 
 
-def _whole(number: float) -> bool:
-    return abs(number - round(number)) < 1e-9
-
-
 def _drafts(server: Server) -> bool:
     return any(word in (server["speculation"] or "") for word in ("eagle", "mtp"))
 
 
-_P2P = "vllm_ascend/distributed/kv_transfer/kv_p2p"
+_TRANSFER = "vllm_ascend/distributed/kv_transfer"
+_P2P = f"{_TRANSFER}/kv_p2p"
 _PULL = Source("vllm-ascend", ("MooncakeConnectorV1",), f"{_P2P}/mooncake_connector.py")
 _LAYERWISE = Source("vllm-ascend", ("MooncakeLayerwiseConnector",), f"{_P2P}/mooncake_layerwise_connector.py")
 _HYBRID = Source("vllm-ascend", ("MooncakeHybridConnector",), f"{_P2P}/mooncake_hybrid_connector.py")
@@ -107,12 +108,20 @@ RULES = (
     Rule(_PULL, "decode.block_size", lambda p, d: _nested(p.block_size, d.block_size),
          "one block size to divide the other", "must be divisible by each other"),
     Rule(_PULL, "decode.block_size decode.dcp",
-         lambda p, d: _cp(d) == 1 or (_whole(_ratio(p, d)) and _cp(p) // _cp(d) % _ratio(p, d) == 0),
+         lambda p, d: _cp(d) == 1 or (_ratio(p, d).is_integer() and _cp(p) // _cp(d) % _ratio(p, d) == 0),
          "each prefill block to fall on one context-parallel decode rank", "must be an integer multiple of"),
     Rule(_LAYERWISE, "pcp", lambda s: s.role != "decode" or s["pcp"] == 1,
          "decode to have no pcp", "Prefill context parallel is not support on decoder nodes"),
-    Rule(_LAYERWISE, "decode.tp", lambda p, d: p.tp >= d.tp or "state" not in p.kinds,
-         "prefill's tp to be at least decode's for a recurrent state", "Mamba group prefill TP_size must equal or"),
+    Rule(_LAYERWISE, "decode.tp prefill.tp", lambda p, d: _copies(p) >= _copies(d),
+         "prefill to hold as many copies of the cache as decode",
+         "assert len(selected_p_cp_groups) == len(selected_d_cp_groups)"),
+    Rule(_LAYERWISE._replace(file=f"{_TRANSFER}/utils/utils.py"), "decode.dcp prefill.dcp",
+         lambda p, d: _cp(p) % d["dcp"] == 0, "prefill's pcp x dcp to be a multiple of decode's dcp",
+         "p_parallel_info.dcp_size) % (remote_pcp_size * remote_dcp_size) == 0"),
+    Rule(_LAYERWISE, "decode.block_size",
+         lambda p, d: _ratio(p, d) == 1 or (_ratio(p, d).is_integer() and _cp(p) * _cp(d) == 1),
+         "decode's block size to be a multiple of prefill's, and equal under context parallelism",
+         "Context parallel does not support different P/D block size now."),
     Rule(_HYBRID, "dcp pcp", lambda s: _cp(s) == 1,
          "no context parallelism", "Mooncake Hybrid Connector only support cp_world_size == 1"),
     Rule(_HYBRID, "decode.tp", lambda p, d: p.tp == d.tp or "state" not in p.kinds,
@@ -124,7 +133,7 @@ RULES = (
     Rule(_NIXL_RATIOS, "decode.tp prefill.tp", lambda p, d: _nested(p.tp, d.tp),
          "one tp to divide the other", "assert remote_tp_size % self.tp_size == 0"),
     Rule(_NIXL_RATIOS._replace(connectors=("NixlConnector",)), "decode.block_size",
-         lambda p, d: _whole(_ratio(p, d)),
+         lambda p, d: _ratio(p, d).is_integer(),
          "decode's block size to be a multiple of prefill's", "assert self.block_size % remote_block_size == 0"),
     Rule(_NIXL_PULL, "decode.block_size", lambda p, d: p.tp <= d.tp or _ratio(p, d) == 1 or p.mla or p.tp > p.kv_heads,
          "equal block sizes if prefill's tp is the larger", "Different local/remote block sizes are not supported"),

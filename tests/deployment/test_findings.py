@@ -75,7 +75,7 @@ def sizes(prefill=None, decode=None):
         (pair("", "", PULL, sizes(decode={"tp_size": None})), "add kv_connector_extra_config.decode.tp_size=1"),
         (pair("", "", PULL, sizes({"tp_size": "1"})), "without quotes"),
         (pair("-pp 2", "", PULL, sizes({"pp_size": 2, "pp_layer_partition": "20,28"})), "pp_layer_partition=24,24"),
-        (pair().replace("kv_consumer", "kv_producer").replace("\n", "\n# decode\n", 1), "use kv_role=kv_consumer"),
+        ("# prefill\n" + pair().replace("consumer", "producer").replace("\n", "\n# decode\n", 1), "=kv_consumer"),
     ],
 )
 def test_sides_that_disagree(text, words):

@@ -1,7 +1,7 @@
 """Pictures of routes, transfers and regions."""
 
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from typing import TYPE_CHECKING
 
@@ -70,9 +70,8 @@ def _path(transfer: Transfer, number: int, token: int) -> _Path:
     places = []
     for side, (name, shards) in enumerate((("prefill", wiring.sources), ("decode", wiring.targets))):
         ranks, share = sorted({link[side] for link in links}), shards[0].share
-        block, offset = divmod(
-            deal(np.array([position]), share, transfer._tables[number][side])[1][0], share.block_size
-        )
+        _, (slot,) = deal(np.array([position]), share, transfer._tables[number][side])
+        block, offset = divmod(slot, share.block_size)
         brief = format_ranges(ranks)
         who = f"{name} rank{'s' * (len(ranks) > 1)} {brief}" if len(brief) < 30 else plural(len(ranks), f"{name} rank")
         places.append(f"{who} (block {block}{f', offset {offset}' * (not state)})")
@@ -92,14 +91,20 @@ def _figure(routes: Routes, flow: Flow, what: str, paths: dict[int, _Path]) -> "
         rows.append(Row(f"Not drawn: {plural(len(links) - _MAX_GROUPS, 'more cache group')}"))
     if flow.tokens and any(positions != range(flow.request.stop) for _, positions in flow.groups):
         rows.insert(0, _moving(flow))
-    summary = f"{what}: {format_bytes(flow.total_bytes())}"
-    for side, role in enumerate(("sender", "receiver")):
-        totals: Counter[int] = Counter()
-        for cell, size in (link for group in links for link in group.items()):
-            totals[cell[side]] += int(size)
-        summary += "".join(f"; busiest {role} {format_bytes(size)}" for _, size in totals.most_common(1))
     title = f"KV transfer of {routes.model.name}{' with draft layers' * routes.draft}"
-    return draw(f"{title}\nPrefill {routes.prefill} \N{RIGHTWARDS ARROW} decode {routes.decode}\n{summary}", rows)
+    sides = f"Prefill {routes.prefill} \N{RIGHTWARDS ARROW} decode {routes.decode}"
+    summary = "; ".join([f"{what}: {format_bytes(flow.total_bytes())}", *_busiest(links)])
+    return draw(f"{title}\n{sides}\n{summary}", rows)
+
+
+def _busiest(links: list[dict[Cell, float]]) -> Iterator[str]:
+    for side, role in enumerate(("sender", "receiver")):
+        totals: dict[int, float] = defaultdict(float)
+        for group in links:
+            for cell, size in group.items():
+                totals[cell[side]] += size
+        if totals:
+            yield f"busiest {role} {format_bytes(max(totals.values()))}"
 
 
 def _moving(flow: Flow) -> Row:
@@ -195,10 +200,7 @@ def of_regions(plan: Regions) -> "Figure":
         spans.append(Span(lane, at, at + region.size, "soft" if number % 2 else "main", format_bytes(region.size)))
         at += region.size
     names = [f"{region.start:#x}" for region in regions[::each]] or [""]
-    x = Axis(
-        "bytes along the line, with long gaps shortened", max((span.stop for span in spans), default=1), unit="bytes"
-    )
+    x = Axis("bytes, with long gaps shortened", max((span.stop for span in spans), default=1), unit="bytes")
     key: list[tuple[Tone, str]] = [("main", "a region"), ("soft", "the next"), ("muted", "a long gap")]
-    return draw(
-        f"Regions to register\n{plan._headline()}", [Row("", [Lanes(spans, x, Axis("", len(names), names=names))], key)]
-    )
+    lanes = Lanes(spans, x, Axis("", len(names), names=names))
+    return draw(f"Regions to register\n{plan._headline()}", [Row("", [lanes], key)])

@@ -5,6 +5,7 @@ import html
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from eeplan.errors import PlanError
 from eeplan.views._table import Record, Table
 from eeplan.views._text import printable
 
@@ -60,6 +61,8 @@ class Drawn(Shown):
             png = base64.b64encode(self.figure()._repr_png_()).decode()  # type: ignore[attr-defined]
         except ImportError:
             return {"text/html": f"{self._repr_html_()}<p><small>{_MISSING}</small></p>"}
+        except PlanError as error:  # too large to draw
+            return {"text/html": Table.of([], f"{self._headline()}\n{error}")._repr_html_()}
         caption = html.escape(printable(self._headline().replace("\n", "; "), 300))
         image = f'<img alt="{caption}" src="data:image/png;base64,{png}">'
         table = f"<details><summary>table</summary>{self._repr_html_()}</details>"

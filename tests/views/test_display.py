@@ -68,6 +68,12 @@ def test_a_very_long_name_does_not_stretch_the_page():
     assert transfer("long\n" * 10**5).figure().get_figheight() < 12
 
 
+def test_a_plan_too_large_to_draw_says_so():
+    sides = Layout(tp=2048, dcp=2048, interleave=1), Layout(tp=2048, dcp=2048, block_size=2048)
+    bundle = shown(kv.plan_routes(Model.preset("kimi-k2"), *sides))
+    assert "image/png" not in bundle and "too many to list or draw" in bundle["text/html"]
+
+
 def test_without_matplotlib_the_table_is_shown_and_the_cure_is_named(monkeypatch, tmp_path, capsys):
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     bundle = shown(transfer())

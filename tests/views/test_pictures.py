@@ -16,7 +16,7 @@ from matplotlib.text import Text
 from eeplan import CacheGroup, Layout, Model, Part, PlanError, elastic, experts, kv, sleep, step, testing
 from eeplan.elastic._trace import Entry
 from eeplan.elastic._world import plan_regroup
-from eeplan.views import _page
+from eeplan.views import _page, format_bytes
 from eeplan.views._panels import Grid
 
 LOADS = np.random.default_rng(0).lognormal(0, 0.7, (3, 16))
@@ -129,6 +129,13 @@ def test_a_transfer_is_drawn_as_its_legs(request, data):
             for block, offset in (divmod(leg.dst_slots[0], size) for leg in legs):
                 assert row.notes[0].endswith(f"(block {block}, offset {offset}).")
     assert sum(sum(grid.cells.values()) for grid in grids(rows)) == plan.total_bytes
+
+
+def test_the_busiest_ranks_are_counted_over_all_groups():
+    plan = transfer("qwen3-next-80b-a3b", {"tp": 4, "dcp": 2}, {"tp": 2}, range(4800 + 16))
+    sent, received = sum(plan.receivers_of(0).values()), sum(plan.senders_to(0).values())
+    with mock.patch.object(_page, "draw", lambda title, _: title):
+        assert plan.figure().endswith(f"sender {format_bytes(sent)}; busiest receiver {format_bytes(received)}")
 
 
 def test_groups_past_the_limit_are_counted():

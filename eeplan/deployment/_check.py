@@ -98,7 +98,9 @@ def _assumptions(p: Server, d: Server) -> Iterator[Finding]:
     hybrid = "state" in p.kinds
     for server in (p, d):
         if hybrid or not (server.gives("block_size") or server.framework == "vllm-ascend"):
-            who = "the framework raises it for hybrid models" if hybrid else "an attention back end may pick another"
+            who = (
+                "the framework may raise it for a hybrid model" if hybrid else "an attention back end may pick another"
+            )
             message = f"descriptors and prefix hits are for {server.flag('block_size')}; {who}"
             yield server.finding("note", "unresolved", message)
     stored = p.model.groups[0].parts[0].dtype

@@ -105,8 +105,10 @@ class Shell:
             elif runs is None:
                 self._merge([self._scoped([node], local=False), {}])
             elif runs and command.end != "()":
-                asks = command.words[0] in _ASKS or command.words[-1] == "]]"
-                status = truth(command, self.variables) if asks else True  # Other commands are taken to succeed.
+                if command.words[0] in _ASKS or command.words[-1] == "]]":
+                    status = truth(command, self.variables)
+                else:  # It is taken to succeed, unless the script itself allows for a failure.
+                    status = None if command.end == "||" else True
                 if isinstance(node, Block):
                     self._block(node, local)
                 else:

@@ -87,7 +87,7 @@ def declared_size(server: Server, servers: Sequence[Server], side: str, size: st
         return
     said, required = server[name], server.connector != "MooncakeLayerwiseConnector"
     if said is None and required and size != "pp":
-        cure = server.flag(name, described[0][size] if described else f"{side}'s {size}")
+        cure = server.flag(name, described[0][size] if described else "N")
         yield server.finding("error", "mismatch", f"{server.connector} needs both sides' sizes in its JSON; add {cure}")
     elif said is None and not (required and name == "prefill.pp" and server.role == "decode"):
         return

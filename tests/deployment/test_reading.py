@@ -99,6 +99,7 @@ def test_only_exported_variables_reach_the_server():
     ("before", "value", "name"),
     [
         ("", "$TP", "$TP"),
+        ("nvidia-smi && TP=3 || TP=4\n", "$TP", "set under a condition"),
         ("", "<tp_size>", "<tp_size>"),
         ("TP=4\n[ -f x ] && TP=48\n", "$TP", "set under a condition"),
         ("", "$(nproc)", "$(nproc)"),

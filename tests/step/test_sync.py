@@ -157,7 +157,7 @@ def mixed_steps(me, settings, steps):
     ids=["all_gather", "gather_broadcast", "all_reduce"],
 )
 def test_hundreds_of_mixed_steps(settings):
-    assert set().union(*local.run(mixed_steps, 4, settings, 300)) == set(Do)
+    assert set().union(*local.run(mixed_steps, 4, settings, 300, timeout=280)) == set(Do)
 
 
 def with_twin_buffers(me):

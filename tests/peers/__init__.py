@@ -27,5 +27,9 @@ def wheel(name, version=None):
             with zipfile.ZipFile(path) as archive:
                 sources = [n for n in archive.namelist() if n.endswith((".py", ".pyi"))]
                 archive.extractall(Path(scratch, "files"), sources)
-            Path(scratch, "files").rename(root)
+            try:
+                Path(scratch, "files").rename(root)
+            except OSError:
+                if not root.exists():  # Otherwise another process was quicker.
+                    raise
     return root

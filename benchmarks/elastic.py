@@ -1,7 +1,7 @@
 """The example engine's pause and gaps in 2 -> 4 -> 3: `python -m benchmarks.elastic [MODEL]`.
 
 Two long requests decode throughout. The pause is the longest that any engine's `progress` blocked, and an
-ordinary step is the median forward pass just before the resize. Then the same requests meet a stop and a
+ordinary step is the median step just before the resize. Then the same requests meet a stop and a
 restart at the same sizes. MODEL is as for the example. The exit status is 1 if a goal is missed.
 """
 

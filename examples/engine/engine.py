@@ -84,7 +84,7 @@ class Engine:
 
     @torch.inference_mode()
     def _step(self) -> None:
-        free = set(range(len(self.cache))) - {it.row for it in self.running}
+        began, free = time.monotonic(), set(range(len(self.cache))) - {it.row for it in self.running}
         while free and self.waiting:
             self.running.append(self.waiting.popleft())
             self.running[-1].row = free.pop()
@@ -95,7 +95,6 @@ class Engine:
         if decision.signal >= SLEEP:
             return self._sleep(decision.signal - SLEEP)
         if decision.any_tokens:  # A rank without tokens of its own still runs its experts for the others.
-            began = time.monotonic()
             with ForwardContext(step.plan_forward(self.config, sum(lengths), decision.tokens), self.mask):
                 hidden = self.model.forward(self.running, self.cache, self.moe)
             self._emit(self.head.replay(len(hidden), hidden).tolist() if lengths else [])

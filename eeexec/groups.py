@@ -35,7 +35,8 @@ _GRACE = 5.0  # seconds for a store or a library to return from a call that shou
 def serve_store(host: str = "127.0.0.1", port: int = 0, timeout: float = 60.0) -> dist.TCPStore:
     """Start a store that listens on `host` alone. Port 0 picks a free one: read `.port`."""
     timeout, port = seconds("timeout", timeout), whole("port", port, 0, 65_535)
-    listener = socket.create_server((host, port), backlog=4096)  # TCPStore itself binds every interface
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    listener = socket.create_server((host, port), family=family, backlog=4096)  # TCPStore binds every interface
     port = listener.getsockname()[1]
     return dist.TCPStore(
         host,

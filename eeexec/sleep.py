@@ -40,7 +40,7 @@ class Memory(Protocol):
 
 
 class Regions(Protocol):
-    """Memory that is registered with a transport. Every `eeexec.transports` transport is one."""
+    """Memory that is registered with a transport. A KV `Sender` or `Receiver` is one."""
 
     def register(self) -> None: ...
 

@@ -44,7 +44,7 @@ class Engine:
         self._staging: torch.Tensor | None = staging  # Slots that are never given back must outlive the transport.
         self._timeout = timeout
         self._free: queue.LifoQueue[torch.Tensor] = queue.LifoQueue()  # The last one used is still in cache.
-        for slot in staging.split(pack_bytes):
+        for slot in staging.view(SLOTS, pack_bytes):
             self._free.put(slot)
         self._users, self._lock = 0, threading.Lock()
         self._on_close: list[Callable[[], object]] = []

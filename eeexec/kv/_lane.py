@@ -23,6 +23,7 @@ from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Any
 
 import attrs
+import numpy as np
 import torch
 
 from eeexec.errors import ExecError, PeerError
@@ -152,5 +153,5 @@ class Lane:
         if step.descriptors is not None:
             self.link.move(step.descriptors)
         else:
-            ends = [whole("slot", src_slot)], [whole("slot", dst_slot)]
-            self.link.move(kv.Descriptors(*ends, [step.leg.total_bytes]))
+            row = whole("slot", src_slot), whole("slot", dst_slot), step.leg.total_bytes
+            self.link.move(kv.Descriptors(*np.array(row)[:, None]))

@@ -30,7 +30,7 @@ class Receiver(Facade):
     """Fills one decode rank's `cache`. The options that `Sender` has too mean the same here.
 
     On Mooncake and NIXL, `push=True` has senders write and `push=False` has this side read. Legs whose pieces
-    average under `min_piece` bytes go through staging. Both default to what is fastest on the transport.
+    average under `min_piece` bytes go through staging. Both default to what suits TCP.
     """
 
     def __init__(

@@ -21,6 +21,7 @@ from eeplan.kv import Descriptors
 
 _INSTALL = "pip install nixl (without CUDA: pip install --no-deps nixl nixl-cu12)"
 _NAP_MICROSECONDS = 10_000  # Traffic wakes the progress thread sooner.
+_UCX = {"engine_config": "USE_MT_MUTEX=y"}  # Lanes share a worker with that thread, and would spin on its lock.
 
 
 class Nixl:
@@ -43,7 +44,7 @@ class Nixl:
         self._regions = api.nixlRegDList(api.VRAM_SEG if self.place[0] else api.DRAM_SEG, spans)
         try:
             self.agent = api.nixlAgent(f"eeplan-{uuid.uuid4().hex}", config)
-            self.agent.createBackend("UCX", {})
+            self.agent.createBackend("UCX", _UCX)
             self.agent.registerMem(self._regions, [])
         except Exception as error:  # Its exceptions have no base of their own.
             raise ExecError(f"NIXL could not start and register {len(spans)} regions: {error}") from error

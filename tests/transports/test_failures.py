@@ -4,6 +4,7 @@ import os
 import signal
 import socket
 import threading
+from pathlib import Path
 
 import attrs
 
@@ -283,3 +284,35 @@ def test_nothing_lands_once_the_quarantine_of_a_silent_sender_is_over(me):
         me.hear("written")
         me.verify()
     me.move("both senders serve again", request_on(routes, salt=1), timeout=100)
+
+
+@on_processes(2, transports=ONE_SIDED, cases=[("direct",), ("staged",)])
+def test_a_read_from_a_frozen_sender_is_given_up_for_good(me, how):
+    """The read is inside the library when the deadline passes, and its answer comes after the quarantine."""
+    os.environ["MC_TRANSFER_TIMEOUT"] = "5"
+    copies = iter([False, True])
+
+    def freeze():
+        if next(copies, False):
+            os.kill(pid := me.hear("pid"), signal.SIGSTOP)
+            threads = Path(f"/proc/{pid}/task")
+            eventually(lambda: all("(stopped)" in (each / "status").read_text() for each in threads.iterdir()))
+
+    me.before_copies(freeze)
+    me.join(
+        routes_of(), push=False, **(DIRECT if how == "direct" else STAGED), **({"timeout": 5} if me.process else {})
+    )
+    me.move("connect", request := request_on(me.routes), timeout=100)
+    me.prepare(request)
+    if me.sending:
+        me.tell("pid", os.getpid())
+    handle = me.post("a", request.bind(), timeout=100 if me.sending else SHORT)
+    fails(handle, "'a'", rank=0)
+    if not me.sending:
+        assert handle.quarantined == ({"kv": _blocks(request)} if how == "direct" else {})
+        eventually(lambda: not handle.quarantined)
+        lanes = [thread for thread in threading.enumerate() if thread.name == "eeplan-kv-lane"]
+        eventually(lambda: not any(lane.is_alive() for lane in lanes))
+        os.kill(me.hear("pid"), signal.SIGCONT)
+    me.meet("thawed")
+    me.move("other blocks", request_on(me.routes, salt=1, part=slice(8, None)), timeout=100)

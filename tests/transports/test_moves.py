@@ -172,7 +172,7 @@ def _assert_level(before, slack):
 def test_1000_requests_32_at_a_time_lose_nothing_and_leak_nothing(me):
     """Each rank posts in its own order. Every request carries other bytes, in blocks that were just reused."""
     me.take_place(routes_of(2, 1), blocks=64)
-    me.open(min_piece=64)  # Requests of whole blocks with a descriptor for each token and head are staged.
+    me.open()
     me.introduce("first")
     tensors, order = (
         [t.view(torch.int16) for parts in me.cache.tensors.values() for t in parts],

@@ -3,6 +3,8 @@
 All that matters is in the ledger, so engines outlive a coordinator and a new one can take over.
 """
 
+from typing import final
+
 import attrs
 from attrs import evolve
 
@@ -15,6 +17,7 @@ _SETTLED = (Status.SERVING, Status.DEGRADED)
 _BUSY = (Status.SCALING, Status.PREPARED, Status.RECOVERING)
 
 
+@final
 @attrs.frozen(cache_hash=True)
 class Coordinator:
     """The coordinator's state. Begin with `Coordinator()`, and let it observe the store."""

@@ -9,6 +9,7 @@ The machine reconciles itself with each read of the store, so a missed or repeat
 """
 
 import enum
+from typing import final
 
 import attrs
 from attrs import evolve
@@ -52,6 +53,7 @@ _DEADLINE = {
 }
 
 
+@final
 @attrs.frozen(cache_hash=True)
 class Engine:
     """The state of the member with this id. Begin with `Engine(member)` and the event `Started`."""

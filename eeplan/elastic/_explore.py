@@ -13,7 +13,7 @@ from eeplan.elastic._advance import Advance, checked_advance
 from eeplan.elastic._advance import advance as real_advance
 from eeplan.elastic._cluster import Cluster, Model, Move
 from eeplan.elastic._properties import Properties
-from eeplan.elastic._trace import Trace
+from eeplan.elastic._trace import Entry, Trace
 from eeplan.elastic._world import World
 from eeplan.errors import PlanError
 from eeplan.views import Drawn, Record
@@ -118,7 +118,7 @@ class _Search:
         return path[::-1]
 
     def trace(self, title: str, path: list[int]) -> Trace:
-        entries = []
+        entries: list[Entry] = []
         for step, (source, target) in enumerate(pairwise(path), 1):
             cluster = self.clusters[source]
             move = self.model.moves(cluster)[self.edges[source].index(target)]

@@ -76,7 +76,8 @@ def _walk(
     model: Model, cluster: Cluster, faults: list[tuple[int, int]], order: list[int]
 ) -> Iterator[tuple[Cluster, bool, Move | None]]:
     """Each state, whether it is at rest, and the move from it: None at the end. A fault is (delay, choice)."""
-    seen, turns, waited = set(), itertools.cycle(order), 0
+    seen: set[Cluster] = set()
+    turns, waited = itertools.cycle(order), 0
     while cluster not in seen and len(seen) < _MAX_MOVES:
         seen.add(cluster)
         moves = model.moves(cluster._replace(faults=0))

@@ -286,33 +286,63 @@ def test_nothing_lands_once_the_quarantine_of_a_silent_sender_is_over(me):
     me.move("both senders serve again", request_on(routes, salt=1), timeout=100)
 
 
-@on_processes(2, transports=ONE_SIDED, cases=[("direct",), ("staged",)])
-def test_a_read_from_a_frozen_sender_is_given_up_for_good(me, how):
-    """The read is inside the library when the deadline passes, and its answer comes after the quarantine."""
+def _in_state(pid, state):
+    """Whether all of a process's threads are "stopped" or "zombie". A process that is gone is both."""
+    try:
+        return all(f"({state})" in (task / "status").read_text() for task in Path(f"/proc/{pid}/task").iterdir())
+    except OSError:
+        return not Path(f"/proc/{pid}").exists()
+
+
+def _freeze_peer_at_second_copy(me):
     os.environ["MC_TRANSFER_TIMEOUT"] = "5"
-    copies = iter([False, True])
+    me.tell(f"pid {me.process}", os.getpid())
+    peer, copies = me.hear(f"pid {1 - me.process}"), iter([False, True])
 
     def freeze():
         if next(copies, False):
-            os.kill(pid := me.hear("pid"), signal.SIGSTOP)
-            threads = Path(f"/proc/{pid}/task")
-            eventually(lambda: all("(stopped)" in (each / "status").read_text() for each in threads.iterdir()))
+            os.kill(peer, signal.SIGSTOP)
+            eventually(lambda: _in_state(peer, "stopped"))
 
     me.before_copies(freeze)
-    me.join(
-        routes_of(), push=False, **(DIRECT if how == "direct" else STAGED), **({"timeout": 5} if me.process else {})
-    )
+    return peer
+
+
+def _until_lanes_end():
+    eventually(lambda: all(thread.name != "eeplan-kv-lane" for thread in threading.enumerate()))
+
+
+@on_processes(2, transports=ONE_SIDED, may_die=[0])
+def test_a_read_from_a_frozen_sender_is_given_up_for_good(me):
+    """The read is inside the library when the deadline passes, and is answered after the quarantine."""
+    peer = _freeze_peer_at_second_copy(me)
+    me.join(routes_of(), push=False, **DIRECT, **({"timeout": 2 * SHORT} if me.process else {}))
     me.move("connect", request := request_on(me.routes), timeout=100)
     me.prepare(request)
-    if me.sending:
-        me.tell("pid", os.getpid())
+    me.meet("prepared")
     handle = me.post("a", request.bind(), timeout=100 if me.sending else SHORT)
     fails(handle, "'a'", rank=0)
-    if not me.sending:
-        assert handle.quarantined == ({"kv": _blocks(request)} if how == "direct" else {})
-        eventually(lambda: not handle.quarantined)
-        lanes = [thread for thread in threading.enumerate() if thread.name == "eeplan-kv-lane"]
-        eventually(lambda: not any(lane.is_alive() for lane in lanes))
-        os.kill(me.hear("pid"), signal.SIGCONT)
-    me.meet("thawed")
-    me.move("other blocks", request_on(me.routes, salt=1, part=slice(8, None)), timeout=100)
+    if me.sending:
+        _die()  # if UCX has not already ended the process for answering a reader that is gone
+    assert handle.quarantined == {"kv": _blocks(request)}
+    eventually(lambda: not handle.quarantined)
+    os.kill(peer, signal.SIGCONT)
+    eventually(lambda: _in_state(peer, "zombie"))
+    me.verify()
+
+
+@on_processes(2, transports=ONE_SIDED)
+def test_a_receiver_that_was_frozen_under_a_write_lives_on(me):
+    """The sender gives the write up and destroys its library. Only then does the receiver see the bytes."""
+    peer = _freeze_peer_at_second_copy(me)
+    me.join(routes_of(), **({} if me.process else {"timeout": 2 * SHORT}))
+    me.move("connect", request := request_on(me.routes), timeout=100)
+    fails(handle := me.post("a", request.bind(), timeout=100), "'a' failed with", rank=0)
+    if me.sending:
+        me.end.close()
+        _until_lanes_end()
+        os.kill(peer, signal.SIGCONT)
+        me.open()
+    eventually(lambda: not handle.quarantined)
+    me.introduce("second")
+    me.move("b", request_on(me.routes, salt=1))

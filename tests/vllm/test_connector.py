@@ -126,7 +126,7 @@ def test_one_engine_can_take_an_offer_and_make_one(start, kinds):
     ids=str,
 )
 def test_what_a_dead_rank_owed_is_recomputed_after_the_prefix_hit(pair, caplog, kinds, options, computed):
-    prefill, decode = pair(kinds, {"pp": 2}, {"pp": 2, "timeout": 0.5, **options})
+    prefill, decode = pair(kinds, {"pp": 2}, {"pp": 2, **options})
     decode.serve(PROMPT[:40])
     offer = prefill.offer(PROMPT)
     prefill.ranks[1].connector.shutdown()
@@ -155,7 +155,7 @@ def test_an_offer_expires_and_a_late_decode_recomputes(pair, caplog):
 
 @pytest.mark.parametrize("when", ["rejected", "queued", "fetching"])
 def test_an_abort_on_decode_frees_both_sides(pair, caplog, when):
-    prefill, decode = pair(MLA, {"tp": 2, "pp": 2}, {"pp": 2})
+    prefill, decode = pair(MLA, {"tp": 2, "pp": 2}, {"pp": 2, "timeout": 600})
     request = prefill.add(PROMPT, TO_PREFILL, 1)
     prefill.run(request.is_finished)  # Its ranks hold nothing until its next step, so a fetch must wait.
     offer = prefill.params[request.request_id]

@@ -10,6 +10,7 @@ from eeexec.frameworks._interface import need, reading
 from eeexec.frameworks.vllm._caches import gather, translate
 from eeexec.frameworks.vllm._messages import Fetch, Instance, Orders, log
 from eeexec.kv import Handle, Receiver, Sender
+from eeexec.kv._station import STAGING_BYTES
 from eeplan import PlanError, kv
 from eeplan._values import deadline, instance, one_of, within
 
@@ -25,7 +26,7 @@ class Options:
     port: int = attrs.field(default=0, validator=within(0, 65535))
     timeout: float = attrs.field(default=60.0, validator=deadline)
     hold_timeout: float = attrs.field(default=480.0, validator=deadline)
-    staging_bytes: int = 32 << 20
+    staging_bytes: int = STAGING_BYTES
 
     @classmethod
     def read(cls, extra: Any) -> "Options":

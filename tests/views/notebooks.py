@@ -18,22 +18,17 @@ _VIEW = "application/vnd.jupyter.widget-view+json"
 
 
 def execute(notebook):
-    """Run `notebook` on this interpreter, over Unix sockets. Each widget's output is replaced by what it shows."""
+    """Run `notebook` on this interpreter, over Unix sockets. Widgets are left out, and what they show is kept."""
     with tempfile.TemporaryDirectory() as scratch:
         specs = KernelSpecManager(kernel_dirs=[])
         manager = AsyncKernelManager(transport="ipc", ip=f"{scratch}/kernel", kernel_spec_manager=specs)
-        client = NotebookClient(notebook, manager, timeout=280, startup_timeout=200, record_timing=False)
+        client = NotebookClient(notebook, manager, timeout=240, startup_timeout=200, record_timing=False)
+        client.store_widget_state = False
+        client.widget_registry.clear()  # nbclient's stand-in for an Output widget can make it miss a cell's reply.
         client.execute(cwd=ROOT / "notebooks", env=os.environ | {"IPYTHONDIR": scratch}, cleanup_kc=True)
-    widgets = notebook.metadata.pop("widgets", {}).get("application/vnd.jupyter.widget-state+json", {}).get("state")
-
-    def shown(model_id):
-        state = widgets[model_id.removeprefix("IPY_MODEL_")]["state"]
-        return [*state.get("outputs", []), *(output for child in state.get("children", []) for output in shown(child))]
-
     for cell in notebook.cells:
         if cell.cell_type == "code":
-            parts = [shown(o.data[_VIEW]["model_id"]) if _VIEW in o.get("data", ()) else [o] for o in cell.outputs]
-            cell.outputs = [nbformat.from_dict(output) for part in parts for output in part]
+            cell.outputs = [output for output in cell.outputs if _VIEW not in output.get("data", ())]
     return notebook
 
 

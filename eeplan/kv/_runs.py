@@ -134,8 +134,13 @@ def _to_slots(runs: Ints, src: Share, dst: Share, src_table: Blocks, dst_table: 
 
 
 @functools.lru_cache(maxsize=2**14)
-def _count(src: Share, dst: Share, start: int, stop: int) -> int:
-    return int(_compute(src, dst, start, stop)[LENGTH].sum())
+def _count(coarse: Share, fine: Share, end: int) -> int:
+    """How many of the tokens before `end` both hold."""
+    stripes = range(coarse.turn * coarse.interleave, end, coarse.ways * coarse.interleave)
+    if len(stripes) < 16:  # Too few to pay for numpy.
+        return sum(fine.before(min(start + coarse.interleave, end)) - fine.before(start) for start in stripes)
+    starts = np.arange(stripes.start, end, stripes.step)
+    return int((_before(fine, np.minimum(starts + coarse.interleave, end)) - _before(fine, starts)).sum())
 
 
 def count_common(src: Share, dst: Share, tokens: range) -> int:
@@ -143,8 +148,8 @@ def count_common(src: Share, dst: Share, tokens: range) -> int:
     for one, other in ((src, dst), (dst, src)):
         if other.ways == 1:
             return one.before(tokens.stop) - one.before(tokens.start)
-    period = math.lcm(src.interleave * src.ways, dst.interleave * dst.ways)
-    src, dst = src._replace(block_size=period), dst._replace(block_size=period)
-    periods, rest = divmod(len(tokens), period)
-    start = tokens.start % period
-    return _count(src, dst, start, start + rest) + (periods and periods * _count(src, dst, 0, period))
+    cycles = src.interleave * src.ways, dst.interleave * dst.ways
+    pair, period = (src, dst) if cycles[0] > cycles[1] else (dst, src), math.lcm(*cycles)
+    (first, low), (last, high) = divmod(tokens.start, period), divmod(tokens.stop, period)
+    whole = (last - first) * _count(*pair, period) if last > first else 0
+    return whole + _count(*pair, high) - _count(*pair, low)

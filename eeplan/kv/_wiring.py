@@ -1,6 +1,7 @@
 """Which ranks feed which in one cache group: the intersection of two tables of shards."""
 
 import math
+import operator
 from bisect import bisect, bisect_left
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -11,6 +12,8 @@ from numpy.typing import NDArray
 from eeplan._values import Ints
 from eeplan.layout import Shard, Share
 from eeplan.model import CacheGroup
+
+_BY_RECEIVER = operator.attrgetter("dst")
 
 
 class Edge(NamedTuple):
@@ -61,7 +64,7 @@ class Wiring:
         self._readers = [rank for ranks in _replicas(targets).values() for rank in ranks]
         self._source_boxes = np.array([_box(shard) for shard in self._holders]).T
         self._reader_boxes = np.array([_box(targets[rank]) for rank in self._readers]).T
-        self._out: dict[int, tuple[Edge, ...]] = {}
+        self._out: dict[int, tuple[list[Edge], int, int]] = {}  # its shard's edges; its place among the replicas
         self._in: dict[int, tuple[Edge, ...]] = {}
 
     def _edge(self, source: Shard, place: int, dst: int) -> Edge:
@@ -78,9 +81,11 @@ class Wiring:
         if rank not in self._out:
             source = self.sources[rank]
             found = np.flatnonzero(_meets(source, self._reader_boxes)).tolist() if source.layers else []
-            edges = (self._edge(source, place, self._readers[index]) for place, index in enumerate(found))
-            self._out[rank] = tuple(sorted(edges, key=lambda edge: edge.dst))
-        return [edge for edge in self._out[rank] if edge.source(request_key) == rank]
+            edges = [self._edge(source, place, self._readers[index]) for place, index in enumerate(found)]
+            replicas = self._holders.get(source, (rank,))
+            self._out.update({replica: (edges, n, len(replicas)) for n, replica in enumerate(replicas)})
+        edges, mine, count = self._out[rank]
+        return sorted(edges[(mine - request_key) % count :: count], key=_BY_RECEIVER)
 
     def into(self, rank: int) -> tuple[Edge, ...]:
         if rank not in self._in:

@@ -25,7 +25,7 @@ _UCX = {"engine_config": "USE_MT_MUTEX=y"}  # Lanes share a worker with that thr
 
 
 class Nixl:
-    min_piece: ClassVar[int | None] = 256 * 1024
+    min_piece: ClassVar[int | None] = 32 * 1024
     push: ClassVar[bool] = True
 
     def __init__(self, setup: Setup) -> None:

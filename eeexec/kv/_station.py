@@ -21,7 +21,7 @@ from eeplan.kv._steps import Hello, difference
 if TYPE_CHECKING:
     from eeexec.kv._lane import Lane
 
-STAGING_BYTES = 64 * 2**20
+STAGING_BYTES = 128 * 2**20
 MAX_NAME = 1024
 MAX_REQUESTS = 65_536
 TICK = 0.05  # seconds between looks at the deadlines

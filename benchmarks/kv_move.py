@@ -87,7 +87,7 @@ def measure(me, group, name, write, case, repeats, options):
     used = BYTES // (2 * LAYERS * size * tp)
     random = np.random.default_rng(0)
     tables = [random.permutation(2 * used)[:used].tolist() for _ in range(2)]
-    offsets = random.permutation(BYTES // size)[:PIECES] * size
+    offsets = [random.permutation(BYTES // size)[:PIECES] * size for _ in range(repeats + 1)]
     if me.rank == DECODE:
         cache = make_cache(model, routes.decode, 0, 2 * used, order)
         end = Receiver(cache, transport=name, **options)
@@ -106,7 +106,7 @@ def measure(me, group, name, write, case, repeats, options):
     calls = (
         (BYTES, ours),
         (BYTES, lambda: write(np.zeros(1, int), BYTES)),
-        (len(offsets) * size, lambda: write(offsets, size)),
+        (PIECES * size, lambda: write(offsets.pop(), size)),
     )
     with end or contextlib.nullcontext():
         rates = [[moved / seconds(group, call) / 1e9 for moved, call in calls] for _ in range(repeats + 1)]

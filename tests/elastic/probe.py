@@ -22,18 +22,26 @@ class Metered(engine.Engine):
     def stage(self, resize, bridge):
         adopt = super().stage(resize, bridge)
 
-        def cut_off():
-            """With spare memory, the pause must do without the bridge, the checkpoint and any copy."""
-            if resize.after.spare is None:
-                bridge.destroy()
+        def metered():
             with _Operations() as operations:  # A read of the checkpoint is one too.
                 adopt()
             self.front_end.send(("moved in the pause", operations.count))
 
-        return cut_off
+        return metered
 
 
 class Probed(Metered):
+    def stage(self, resize, bridge):
+        adopt = super().stage(resize, bridge)
+
+        def cut_off():
+            """With spare memory, the pause must do without the bridge."""
+            if resize.after.spare is None:
+                bridge.destroy()
+            adopt()
+
+        return cut_off
+
     def switch(self, world, groups):
         super().switch(world, groups)
         slots = self.experts.placement.slots

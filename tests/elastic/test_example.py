@@ -111,6 +111,7 @@ def test_ray_refuses_to_start_beside_another_network(monkeypatch):
         launch.RayActors()
 
 
+@pytest.mark.opt_in
 def test_the_command_runs_on_ray_actors():
     try:
         usable = importlib.util.find_spec("ray") and launch.run_isolated(["-c", ""]) == 0

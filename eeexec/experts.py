@@ -19,7 +19,7 @@ from eeplan import PlanError
 from eeplan._values import instance, seconds
 from eeplan.experts import Move, MovePlan
 
-__all__ = ["Staged", "stage"]
+__all__ = ["StagedMoves", "stage"]
 
 Expert = Sequence[torch.Tensor]
 Reload = Callable[[int, int], Expert]
@@ -34,7 +34,7 @@ def stage(
     reload: Reload | None = None,
     in_place: bool = False,
     timeout: float = 60.0,
-) -> "Staged":
+) -> "StagedMoves":
     """Run round 0 with all of `plan.members`, and leave every serving weight as it is.
 
     `weights[layer][slot]` is one expert: a tuple of contiguous tensors. A joiner passes uninitialised ones,
@@ -44,12 +44,12 @@ def stage(
     The call blocks, so run it in a thread, on a group that nothing else uses meanwhile. `timeout` bounds
     it in seconds. A failure destroys `group`, which frees the peers. To abort, drop the result.
     """
-    staged = Staged(plan, weights, group, reload, in_place, timeout)
+    staged = StagedMoves(plan, weights, group, reload, in_place, timeout)
     staged._run(range(1))
     return staged
 
 
-class Staged:
+class StagedMoves:
     """One rank's incoming experts, waiting in spare memory. `stage` makes it."""
 
     def __init__(

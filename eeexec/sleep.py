@@ -15,7 +15,7 @@ from eeplan import sleep as plans
 from eeplan._values import instance, one_of
 from eeplan.views import Record, Shown, format_bytes
 
-__all__ = ["Memory", "Regions", "Report", "Sleeper"]
+__all__ = ["MemoryHooks", "RegionHooks", "Report", "Sleeper"]
 
 _METHODS: Mapping[type[plans.Action], str] = {
     plans.Unregister: "unregister",
@@ -29,7 +29,7 @@ _METHODS: Mapping[type[plans.Action], str] = {
 }
 
 
-class Memory(Protocol):
+class MemoryHooks(Protocol):
     """The engine's hooks for the memory under one tag. One that raises must leave things as they were."""
 
     def release(self, offload: bool, /) -> None:
@@ -39,7 +39,7 @@ class Memory(Protocol):
         """Allocate the memory again, and copy back what was offloaded."""
 
 
-class Regions(Protocol):
+class RegionHooks(Protocol):
     """Memory that is registered with a transport. A KV `Sender` or `Receiver` is one."""
 
     def register(self) -> None: ...
@@ -99,8 +99,8 @@ class Sleeper:
         *,
         groups: Mapping[str, Group] | None = None,
         graphs: Mapping[str, devices.Graphs] | None = None,
-        memory: Mapping[str, Memory] | None = None,
-        regions: Mapping[str, Regions] | None = None,
+        memory: Mapping[str, MemoryHooks] | None = None,
+        regions: Mapping[str, RegionHooks] | None = None,
         dispatchers: Mapping[str, Callable[[], object]] | None = None,
         derived: Mapping[str, Callable[[], object]] | None = None,
         anchor: str | None = None,
@@ -151,7 +151,7 @@ class Sleeper:
         self._things["groups"].update(new)
         return self._apply(plan)
 
-    def _apply(self, plan: plans.Plan) -> Report:
+    def _apply(self, plan: plans.SleepPlan) -> Report:
         times: list[float] = []
         used = [self._device.used_bytes()]
         try:

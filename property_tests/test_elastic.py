@@ -40,7 +40,7 @@ def test_every_expert_reaches_the_new_world_without_the_checkpoint(resize, seed)
     before, after = resize.before, resize.after
     loads = np.random.default_rng(seed).lognormal(size=(2, before.experts))
     plan = resize.plan_moves(experts.place(loads, before.size * before.tp, before.slots_per_rank).slots, loads)
-    experts.check_moves(plan)
+    experts.check(plan)
     assert (plan.reloads, plan.rounds) == ((), 1)
     owners = [resize.bridge[plan.members.index(rank) // before.tp] for rank in plan.new_ranks]
     assert owners == [member for member in after.ids for _ in range(after.tp)]

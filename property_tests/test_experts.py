@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from eeplan import PlanError
-from eeplan.experts import Placement, check_moves, min_ranks, place, plan_moves
+from eeplan.experts import Placement, check, min_ranks, place, plan_moves
 
 spares = st.none() | st.integers(1, 3)
 
@@ -50,7 +50,7 @@ def test_any_resize_is_complete_and_can_be_carried_out(start, data, spare):
         if groups % nodes == 0:
             by_node = layer.reshape(nodes, -1) // (old.experts // groups)
             assert sum(len(set(node)) for node in by_node) == groups
-    check_moves(plan_moves(old, new, spare=spare, **gone))
+    check(plan_moves(old, new, spare=spare, **gone))
 
 
 @given(starts(), st.data())
@@ -67,7 +67,7 @@ def test_the_past_costs_little_balance_and_an_expert_that_stays_keeps_its_slot(s
 def test_moves_join_any_two_placements(start, data, spare):
     _, old, gone = start
     plan = plan_moves(old, data.draw(placements(old.layers, old.experts)), spare=spare, **gone)
-    check_moves(plan)
+    check(plan)
     assert plan.rounds == 1 if spare is None else plan.spare_needed <= spare
     alive = [rank for rank in range(old.ranks) if rank not in gone["dead"]]
     lost = [(n, e) for n in range(old.layers) for e in range(old.experts) if e not in old.slots[n, alive]]
@@ -85,4 +85,4 @@ def test_the_checker_misses_no_dropped_move(start, data, spare):
     assume(plan.moves)
     dropped = data.draw(st.sampled_from(plan.moves))
     with pytest.raises(PlanError):
-        check_moves(attrs.evolve(plan, moves=tuple(move for move in plan.moves if move != dropped)))
+        check(attrs.evolve(plan, moves=tuple(move for move in plan.moves if move != dropped)))

@@ -20,7 +20,7 @@ from eeplan._values import instance, one_of
 Call = Callable[[], torch.Tensor]
 
 
-class Device(Protocol):
+class Backend(Protocol):
     """All that differs between devices. `connect` and `disconnect` may be called from any thread."""
 
     def connect(self, store: dist.Store, name: str, rank: int, size: int, timeout: float) -> dist.ProcessGroup:
@@ -185,7 +185,7 @@ def _hccl(group: dist.ProcessGroup) -> Any:
     return group._get_backend(torch.device("npu"))
 
 
-def get(device: str) -> Device:
+def get(device: str) -> Backend:
     """The back end for "cpu", "cuda" or "npu". Without an index ("cuda:1"), this thread's current one."""
     indexed = re.fullmatch(r"(\w+):([0-9]{1,4})", instance("device", device, str))
     kind, index = (indexed[1], int(indexed[2])) if indexed else (device, None)

@@ -14,6 +14,11 @@ import attrs
 from eeplan._values import deadline
 from eeplan.elastic._world import Resize, World
 
+__all__ = [
+    "Arm", "Decided", "Drop", "Effect", "Event", "Failed", "Finished", "Ledger", "Lost", "Mark", "Observed", "Post",
+    "Release", "Requested", "Run", "Sign", "Started", "StepFailed", "Stepped", "Swap", "Task", "TimedOut",
+]  # fmt: skip
+
 
 @attrs.frozen(kw_only=True)
 class Deadlines:

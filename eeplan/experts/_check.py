@@ -9,7 +9,7 @@ from eeplan.errors import PlanError
 from eeplan.experts._moves import Move, MovePlan, Slot
 
 
-def check_moves(plan: MovePlan) -> None:
+def check(plan: MovePlan) -> None:
     """Raise `PlanError` at the first fault, if the plan would not turn `plan.old` into `plan.new` safely."""
     instance("plan", plan, MovePlan)
     members, new_ranks = set(plan.members), set(plan.new_ranks)

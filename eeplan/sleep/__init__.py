@@ -27,7 +27,7 @@ from eeplan.sleep._actions import (
     Synchronize,
     Unregister,
 )
-from eeplan.sleep._plan import Plan, plan_recapture, plan_sleep, plan_wake
+from eeplan.sleep._plan import SleepPlan, plan_recapture, plan_sleep, plan_wake
 from eeplan.sleep._worker import Worker
 
 __all__ = [
@@ -37,13 +37,13 @@ __all__ = [
     "DropGraphs",
     "DropWorkspaces",
     "FinishSends",
-    "Plan",
     "RebuildDerived",
     "RefreshDispatcher",
     "Register",
     "ReleaseMemory",
     "RestoreGroup",
     "RestoreMemory",
+    "SleepPlan",
     "Synchronize",
     "Unregister",
     "Worker",

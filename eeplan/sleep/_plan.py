@@ -15,7 +15,7 @@ TAGS = (*MEMORY, "scheduling", "cuda_graph")
 
 
 @attrs.frozen
-class Plan(Shown):
+class SleepPlan(Shown):
     """Ordered `actions`, and the worker's state `after` them."""
 
     actions: tuple[do.Action, ...]
@@ -70,7 +70,7 @@ def _drain(worker: Worker) -> list[do.Action]:
     return [do.FinishSends(), do.Synchronize()] if worker.pending_sends else [do.Synchronize()]
 
 
-def _restoring(worker: Worker, releases: list[do.Action], tags: tuple[str, ...]) -> Plan:
+def _restoring(worker: Worker, releases: list[do.Action], tags: tuple[str, ...]) -> SleepPlan:
     """`releases`, then all that is missing and can come back with the memory under `tags`."""
     missing = _after(worker, releases).released
     order = [  # Groups go first, so that no peer waits on a rank that has run out of memory.
@@ -84,14 +84,14 @@ def _restoring(worker: Worker, releases: list[do.Action], tags: tuple[str, ...])
         order += map(do.Register, worker.regions)
         order += map(do.CaptureGraphs, worker.graphs)
     actions = (*releases, *(action for action in order if (action.kind, action.name) in missing))
-    return Plan(actions, attrs.evolve(_after(worker, actions), asleep=not complete), worker)
+    return SleepPlan(actions, attrs.evolve(_after(worker, actions), asleep=not complete), worker)
 
 
 def _tags(tags: Iterable[str] | None) -> tuple[str, ...]:
     return TAGS if tags is None else tuple(one_of("tags", tag, TAGS) for tag in names("tags", tags))
 
 
-def plan_sleep(worker: Worker, *, level: int = 1, tags: Iterable[str] | None = None) -> Plan:
+def plan_sleep(worker: Worker, *, level: int = 1, tags: Iterable[str] | None = None) -> SleepPlan:
     """Release what `worker` still holds.
 
     Level 0 only stops forwards. Level 1 offloads the weights and discards the KV cache; level 2 discards
@@ -105,10 +105,10 @@ def plan_sleep(worker: Worker, *, level: int = 1, tags: Iterable[str] | None = N
     if not actions and (worker.pending_sends or not worker.asleep):
         actions = _drain(worker)
     start = attrs.evolve(worker, asleep=True)
-    return Plan(tuple(actions), _after(start, actions), start)
+    return SleepPlan(tuple(actions), _after(start, actions), start)
 
 
-def plan_wake(worker: Worker, *, tags: Iterable[str] | None = None) -> Plan:
+def plan_wake(worker: Worker, *, tags: Iterable[str] | None = None) -> SleepPlan:
     """Restore the groups and the memory under `tags` (all by default).
 
     The wake that brings back the last memory also rebuilds derived state, registers and captures.
@@ -117,7 +117,7 @@ def plan_wake(worker: Worker, *, tags: Iterable[str] | None = None) -> Plan:
     return _restoring(worker, _releases(worker, lambda action: False), _tags(tags))
 
 
-def plan_recapture(worker: Worker) -> Plan:
+def plan_recapture(worker: Worker) -> SleepPlan:
     """Refresh the dispatchers and replace every graph, as is needed once a resize has replaced a group."""
     if instance("worker", worker, Worker).asleep:
         raise PlanError(f"cannot recapture: {worker._headline()}; wake it, which recaptures")

@@ -51,7 +51,7 @@ def test_moves_follow_members_with_tp():
     orphans = {(layer, e) for layer in range(2) for e in range(8) if e not in old[layer, [0, 1, 4, 5]]}
     assert regroup.members == (0, 1, 4, 5)
     assert set(regroup.reloads) == orphans != set()
-    experts.check_moves(regroup)
+    experts.check(regroup)
 
 
 def test_the_step_configuration_changes_on_every_rank_at_one_step():

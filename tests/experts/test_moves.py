@@ -6,12 +6,12 @@ import pytest
 
 from benchmarks.experts import zipf_loads
 from eeplan import PlanError
-from eeplan.experts import Move, Placement, check_moves, place, plan_moves
+from eeplan.experts import Move, Placement, check, place, plan_moves
 
 
 def checked(old, new, **options):
     plan = plan_moves(old, new, **options)
-    check_moves(plan)
+    check(plan)
     return plan
 
 
@@ -98,9 +98,9 @@ def edit(index, **change):
     ],
 )
 def test_the_checker_catches_a_broken_plan(broken, message):
-    check_moves(GOOD)
+    check(GOOD)
     with pytest.raises(PlanError, match=message):
-        check_moves(broken)
+        check(broken)
 
 
 @pytest.mark.parametrize(

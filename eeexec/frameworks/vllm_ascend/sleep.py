@@ -68,7 +68,7 @@ class SleepWakeupManager:
     def wakeup(self, tags: list[str] | None = None) -> None:
         self._apply(plans.plan_wake(self.state, tags=tags))
 
-    def _apply(self, plan: plans.Plan) -> None:
+    def _apply(self, plan: plans.SleepPlan) -> None:
         calls: dict[type[plans.Action], Callable[[], object]] = {
             plans.Synchronize: self.hccl._drain,
             plans.DropGraphs: self.acl_graph.sleep,

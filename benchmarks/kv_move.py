@@ -4,12 +4,14 @@
 
 Two prefill processes and one decode process talk over loopback. A "block" is one page of one layer's keys on
 a prefill rank. Our time runs from block tables to verified-complete handles; the library's covers only its
-call. The three are interleaved, and each figure is the best of its repeats.
+call. The three are interleaved, and each figure is the median of its repeats. A contiguous write is much
+faster when its two ends get a core each, so the last column compares the best repeats instead.
 """
 
 import argparse
 import contextlib
 import json
+import statistics
 import time
 
 import numpy as np
@@ -114,7 +116,7 @@ def measure(me, group, name, write, case, repeats, options):
     sums = swap(group, cache and keys.sum((0, 1, 3)).tolist())
     if [n for rank in range(tp) for n in sums[rank]] != sums[DECODE]:
         raise RuntimeError("the cache did not arrive")
-    return [max(column) for column in zip(*rates[1:], strict=True)]
+    return [(statistics.median(column), max(column)) for column in zip(*rates[1:], strict=True)]
 
 
 def process(me, name, cases, repeats, options):
@@ -127,23 +129,23 @@ def process(me, name, cases, repeats, options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("transports", nargs="*", default=list(TRANSPORTS))
-    parser.add_argument("--repeats", type=int, default=9)
+    parser.add_argument("--repeats", type=int, default=15)
     parser.add_argument("--receiver", type=json.loads, default={}, help="Receiver's options, as JSON")
     parser.add_argument("--cases", type=int, nargs="+", default=range(len(CASES)), help="rows to run, from 0")
     args = parser.parse_args()
     cases = [CASES[n] for n in args.cases]
     from benchmarks.kv_move import process  # under a name that other processes can import
 
-    print("transport  block  tp    order  GB/s: ours  contiguous  by piece  ours/contiguous  ours/by piece")
+    print("transport  block  tp    order  GB/s: ours  contiguous  by piece  ours/contiguous  ours/by piece  best/best")
     for name in args.transports:
         if reason := isolated.obstacle(name):
             print(f"{name}: skipped: {reason}")
             continue
         rows = isolated.run(name, process, 3, name, cases, args.repeats, args.receiver, timeout=900)[0]
-        for (size, tp, order), (ours, whole, pieces) in zip(cases, rows, strict=True):
+        for (size, tp, order), ((ours, best), (whole, peak), (pieces, _)) in zip(cases, rows, strict=True):
             print(
                 f"{name:9} {size // 1024:3} KB  {tp}->1  {order:5} {ours:11.2f} {whole:11.2f} {pieces:9.2f}"
-                f" {ours / whole:16.2f} {ours / pieces:14.1f}"
+                f" {ours / whole:16.2f} {ours / pieces:14.1f} {best / peak:10.2f}"
             )
 
 

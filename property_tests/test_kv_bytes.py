@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from eeexec.kv._cache import Cache
+from eeexec.kv import Cache
 from eeplan import kv
 from eeplan.testing import requests
 from property_tests.kv_oracle import cells_of

@@ -155,7 +155,8 @@ def _noise(label: str, tokens: Ints, heads: range, size: int) -> np.ndarray[Any,
     seeds *= np.uint64(0x9E3779B97F4A7C15)
     seeds ^= seeds >> np.uint64(32)
     columns = np.random.default_rng(list(label.encode())).integers(2**64, size=-(-size // 8), dtype=np.uint64)
-    return (seeds[:, :, None] * (columns | np.uint64(1))).view(np.uint8)[:, :, :size]
+    words = np.asarray(seeds[:, :, None] * (columns | np.uint64(1)), np.uint64)
+    return words.view(np.uint8)[:, :, :size]
 
 
 @attrs.define

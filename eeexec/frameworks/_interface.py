@@ -36,7 +36,7 @@ def need(framework: str, path: str, *parameters: str) -> Any:
     """Import 'package.module' or 'package.module:Name.attribute', which must take the named `parameters`."""
     module, _, name = path.partition(":")
     try:
-        found = importlib.import_module(module)
+        found: Any = importlib.import_module(module)
         found = operator.attrgetter(name)(found) if name else found
     except (ImportError, AttributeError) as error:
         raise unknown(framework, f"cannot import {path} ({error})") from error

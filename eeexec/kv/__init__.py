@@ -14,7 +14,8 @@ that wait for it.
 """
 
 from eeexec.kv._alltoall import gather_heads
-from eeexec.kv._cache import Cache, split_conv
+from eeexec.kv._cache import Cache
+from eeexec.kv._pieces import split_conv
 from eeexec.kv._receiver import Receiver
 from eeexec.kv._request import Handle
 from eeexec.kv._sender import Sender

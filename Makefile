@@ -10,7 +10,7 @@ demo: .venv/demo-ready
 	$(BIN)/eeplan rehearse --model deepseek-v3 --prefill tp=2,dcp=2,block_size=128 --decode pp=2,block_size=64 --tokens 1000
 
 test: lint
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -n 3
 
 # SmolLM2 on real vLLM servers. The first run downloads a few GB into .cache/.
 test-vllm: .venv/dev-ready

@@ -73,6 +73,7 @@ def test_no_promise_is_broken_and_none_is_made_by_accident():
 def test_a_break_shows_and_an_addition_does_not():
     @attrs.frozen
     class Plan:
+        __module__ = "eeplan"
         size: int
 
     before = set(_promises("f", lambda a, b=1: None))

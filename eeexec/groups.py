@@ -22,6 +22,7 @@ from urllib.parse import quote
 import torch.distributed as dist
 
 from eeexec import devices
+from eeexec._exit import at_exit
 from eeexec.errors import ExecError, PeerError
 from eeplan._values import MAX_RANKS, instance, seconds, whole
 
@@ -103,6 +104,7 @@ class Group:
         self._attempt = -1
         self._group: dist.ProcessGroup | None = None
         self.restore()
+        at_exit(self, partial(Group._destroy, tidy=False))  # By then the store's process may have ended.
 
     @property
     def alive(self) -> bool:
@@ -137,6 +139,9 @@ class Group:
 
         If work that a silent peer never answers is in the way, the rest happens in the background.
         """
+        self._destroy(tidy=True)
+
+    def _destroy(self, *, tidy: bool) -> None:
         if self._group is None:
             return
         last_reference, attempt = [self._group], self._attempt
@@ -145,7 +150,7 @@ class Group:
         def close() -> None:
             self._device.disconnect(last_reference.pop())
             with suppress(RuntimeError):  # A store that is gone has no keys to delete.
-                if self._arrive(f"{attempt}/left"):
+                if tidy and self._arrive(f"{attempt}/left"):
                     for key in self._keys.list_keys():
                         if key != "attempt" and int(key.partition("/")[0]) <= attempt:
                             self._keys.delete_key(key)

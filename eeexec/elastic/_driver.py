@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Generic, Self
 
+from eeexec._exit import at_exit
 from eeexec.elastic._store import StoreLink
 from eeplan import elastic
 from eeplan._values import instance, seconds, whole
@@ -29,6 +30,7 @@ class Driver(Generic[State]):
         self._due, self._handled = math.inf, 0
         self._entries: deque[Entry] = deque(maxlen=1000)
         self._link = StoreLink(*self._address, self.deadlines.store, self._observed)
+        at_exit(self, type(self).close)
         self._handle(p.Started())
 
     @property

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 import attrs
 import torch
 
+from eeexec._exit import at_exit
 from eeexec.errors import ExecError, PeerError
 from eeexec.kv._cache import Cache
 from eeexec.kv._engine import SLOTS, Engine
@@ -80,6 +81,7 @@ class Station:
     def start(self) -> None:
         self.register()
         self._watcher.start()
+        at_exit(self, type(self).close)
 
     def register(self) -> None:
         if self.closed.is_set():

@@ -33,11 +33,15 @@ T = TypeVar("T")
 _GRACE = 5.0  # seconds for a store or a library to return from a call that should not wait
 
 
+def listen(host: str, port: int) -> socket.socket:
+    """A socket that listens on `host` alone, by IPv4 or IPv6."""
+    return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=4096)
+
+
 def serve_store(host: str = "127.0.0.1", port: int = 0, timeout: float = 60.0) -> dist.TCPStore:
     """Start a store that listens on `host` alone. Port 0 picks a free one: read `.port`."""
     timeout, port = seconds("timeout", timeout), whole("port", port, 0, 65_535)
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    listener = socket.create_server((host, port), family=family, backlog=4096)  # TCPStore binds every interface
+    listener = listen(host, port)  # TCPStore binds every interface
     port = listener.getsockname()[1]
     return dist.TCPStore(
         host,

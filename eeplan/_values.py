@@ -48,6 +48,11 @@ def seconds(name: str, value: Any) -> float:
     return float(value)
 
 
+def seconds_or_zero(name: str, value: Any) -> float:
+    """`seconds`, for a call that may also just look and return."""
+    return 0.0 if value == 0 else seconds(name, value)
+
+
 def deadline(_: object, field: "attrs.Attribute[float]", value: object) -> None:
     """An attrs validator that applies `seconds` under the field's own name."""
     seconds(field.name, value)
@@ -68,6 +73,11 @@ def instance(name: str, value: object, kind: type[T]) -> T:
     if not isinstance(value, kind):
         raise PlanError(f"{name}={reprlib.repr(value)} is a {type(value).__name__}; pass a {kind.__name__}")
     return value
+
+
+def of_type(kind: type) -> Callable[[Any, Any, Any], object]:
+    """An attrs validator that applies `instance` under the field's own name."""
+    return lambda _, field, value: instance(field.name, value, kind)
 
 
 def items(name: str, values: Any, most: int) -> tuple[Any, ...]:

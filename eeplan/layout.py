@@ -116,6 +116,11 @@ class Layout:
     def ranks(self) -> int:
         return self.tp * self.pp * self.pcp
 
+    @property
+    def _ways(self) -> int:
+        """To how many ranks an attention cache's tokens are dealt."""
+        return self.dcp * (self.pcp if self.convention == "vllm-ascend" else 1)
+
     def stages(self, model: Model) -> tuple[range, ...]:
         """The layers of each pipeline stage. Draft layers sit on the last."""
         if self.pp > model.layers:
@@ -189,7 +194,7 @@ class Layout:
         block_size = 1 if state else self._block_size(group)
         splits = min(group.heads, self.tp // self.dcp if self.convention == "sglang" and not state else self.tp)
         width = group.heads // splits
-        ways = 1 if state else self.dcp * (self.pcp if self.convention == "vllm-ascend" else 1)
+        ways = 1 if state else self._ways
         interleave = self.interleave if self.interleave and ways > 1 else block_size
         for stage in stages:
             layers = tuple(layer for layer in group.layers if layer in stage)

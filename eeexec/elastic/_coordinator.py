@@ -3,12 +3,12 @@
 import time
 from typing import Any
 
-from eeexec.elastic._driver import Driver, checked_wait
+from eeexec.elastic._driver import Driver
 from eeexec.elastic._store import found
 from eeexec.errors import PeerError
 from eeexec.groups import connect_store
 from eeplan import PlanError, elastic
-from eeplan._values import instance, whole
+from eeplan._values import instance, seconds_or_zero, whole
 from eeplan.elastic import protocol as p
 
 
@@ -50,7 +50,7 @@ class CoordinatorDriver(Driver[elastic.Coordinator]):
 
     def progress(self, *, wait: float = 0.0) -> list[elastic.Notice]:
         """The notices since the last call. It waits up to `wait` seconds for news, by default not at all."""
-        wait = checked_wait(wait)
+        wait = seconds_or_zero("wait", wait)
         self._pump(0.0 if self._notices else wait)
         notices, self._notices = self._notices, []
         return notices

@@ -10,14 +10,10 @@ from typing import Generic, Self
 from eeexec._exit import at_exit
 from eeexec.elastic._store import StoreLink
 from eeplan import elastic
-from eeplan._values import instance, seconds, whole
+from eeplan._values import instance, whole
 from eeplan.elastic import protocol as p
 from eeplan.elastic._advance import State
 from eeplan.elastic._trace import Entry
-
-
-def checked_wait(wait: float) -> float:
-    return 0.0 if wait == 0 else seconds("wait", wait)
 
 
 class Driver(Generic[State]):

@@ -10,11 +10,11 @@ import torch
 
 from eeexec import devices
 from eeexec.elastic._attempt import Attempt, Hooks, connect, destroy, meet
-from eeexec.elastic._driver import Driver, checked_wait
+from eeexec.elastic._driver import Driver
 from eeexec.errors import ExecError
 from eeexec.groups import Group, connect_store
 from eeplan import PlanError, elastic
-from eeplan._values import instance, whole
+from eeplan._values import instance, seconds_or_zero, whole
 from eeplan.elastic import Phase
 from eeplan.elastic import protocol as p
 
@@ -101,7 +101,7 @@ class EngineDriver(Driver[elastic.Engine]):
         It blocks only for the pause, and for up to `wait` seconds when no step may run. It raises `ExecError`
         if the engine has to stop.
         """
-        wait = checked_wait(wait)
+        wait = seconds_or_zero("wait", wait)
         self._pump(0.0 if self._next or self.state.can_step or not self.active else wait)
         while run := self._next:
             self._next = None

@@ -14,10 +14,11 @@ from eeexec.kv._cache import Cache
 from eeexec.kv._tensors import align, extents_of
 from eeexec.transports import TRANSPORTS, Setup
 from eeplan import kv
+from eeplan.kv._regions import HCCL_REGIONS
 from eeplan.kv._steps import Hello
 
 SLOTS = 8
-_NPU_ALIGNMENT, _NPU_REGIONS = 2 * 2**20, 256
+_NPU_ALIGNMENT = 2 * 2**20
 
 
 class Engine:
@@ -38,7 +39,7 @@ class Engine:
         regions: tuple[kv.Region, ...] = ()
         if kind.min_piece is not None:
             extents = [*cache.extents(), *extents_of(staging)]
-            regions = kv.plan_regions(extents, max_regions=_NPU_REGIONS if npu else None).regions
+            regions = kv.plan_regions(extents, max_regions=HCCL_REGIONS if npu else None).regions
         self.transport = kind(Setup(sending, host, staging, regions, timeout))
         self.hello, self.retired = hello, False
         self._staging: torch.Tensor | None = staging  # Slots that are never given back must outlive the transport.

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from eeexec.errors import ExecError
-from eeplan._values import seconds
+from eeplan._values import seconds_or_zero
 from eeplan.kv import Leg, Transfer
 from eeplan.kv._steps import written_blocks
 
@@ -128,7 +128,7 @@ class Handle:
         # The second term only matters if the device hangs in the middle of a pack.
         limit = max(request.deadline - time.monotonic(), 0) + request.timeout + 10
         if timeout is not None:
-            limit = 0 if timeout == 0 else seconds("timeout", timeout)
+            limit = seconds_or_zero("timeout", timeout)
         if not request.over.wait(limit):
             raise TimeoutError(f"{self.name!r} is still in progress after {limit:g} s")
         if request.error is not None:

@@ -2,10 +2,10 @@
 
 import copy
 import select
-import socket
 from contextlib import ExitStack
 
 from eeexec.errors import ExecError
+from eeexec.groups import listen
 from eeexec.kv._cache import Cache
 from eeexec.kv._lane import Lane
 from eeexec.kv._request import Handle, Request, Stopped
@@ -62,8 +62,7 @@ class _Server(Station):
         port = whole("port", port, 0, 65_535)
         self.failed: dict[str, ExecError] = {}  # so that the side that comes second fails at once
         try:
-            family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
-            self._listener = socket.create_server((self.host, port), family=family, backlog=MAX_LANES)
+            self._listener = listen(self.host, port)
         except OSError as error:
             raise ExecError(f"cannot listen on {self.host}:{port} ({error}); use a free port of this host") from error
         self._listener.setblocking(False)

@@ -4,20 +4,20 @@ from collections.abc import Iterator
 
 import attrs
 
-from eeplan import experts, kv, step
+from eeplan import experts, step
 from eeplan.deployment._finding import Finding
 from eeplan.deployment._flags import VERSIONS
 from eeplan.deployment._layouts import nearest_flags
 from eeplan.deployment._server import Server
+from eeplan.kv._regions import HCCL_REGIONS
 
-_MAX_REGIONS = 256
 _LARGEST_DEFAULT_GRAPH = 512
 _MC2 = (step.MoEComm.MC2, step.MoEComm.FUSED_MC2)
 _ASCEND = f"vllm-ascend {VERSIONS['vllm-ascend']}"
 
 
 def _region_count(server: Server) -> int:
-    """vllm-ascend allocates each layer's K, V and indexer apart. Scales lie with what they scale."""
+    """vllm-ascend allocates each layer's K, V and indexer apart, so each is a region. Scales lie with their values."""
     model, most, first = server.model, 0, 0
     packed = server["packed_latent"] and any(group.name == "indexer" for group in model.groups)
     for layers in server.split():
@@ -26,8 +26,7 @@ def _region_count(server: Server) -> int:
             (1 if packed or group.name == "indexer" else 2) * sum(first <= n < stop for n in group.layers)
             for group in model.groups
         )
-        extents = [kv.Extent(storage=n, start=n, size=1) for n in range(tensors)]
-        most, first = max(most, len(kv.plan_regions(extents, max_regions=None).regions)), stop
+        most, first = max(most, tensors), stop
     return most
 
 
@@ -35,15 +34,15 @@ def regions(server: Server) -> Iterator[Finding]:
     if server.connector not in ("MooncakeConnectorV1", "MooncakeLayerwiseConnector") or server.kinds != {"full"}:
         return
     count = _region_count(server)
-    if count <= _MAX_REGIONS:
-        yield server.finding("note", "regions", f"a rank registers {count} memory regions; the limit is {_MAX_REGIONS}")
+    if count <= HCCL_REGIONS:
+        yield server.finding("note", "regions", f"a rank registers {count} memory regions; the limit is {HCCL_REGIONS}")
         return
     even = server.replace("layer_split", None)
-    cure = nearest_flags(even, "pp", lambda s: s["pp"] <= s.model.layers and _region_count(s) <= _MAX_REGIONS)
+    cure = nearest_flags(even, "pp", lambda s: s["pp"] <= s.model.layers and _region_count(s) <= HCCL_REGIONS)
     cures = [f"{cure}, split evenly"] * bool(cure and server.role != "decode") + [
         "a build that allocates K and V together"
     ]
-    message = f"a rank registers {count} memory regions, and {_ASCEND} stops at HCCL's limit of {_MAX_REGIONS}; "
+    message = f"a rank registers {count} memory regions, and {_ASCEND} stops at HCCL's limit of {HCCL_REGIONS}; "
     yield server.finding("error", "regions", message + f"use {', or '.join(cures)}")
 
 

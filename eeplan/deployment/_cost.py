@@ -80,14 +80,10 @@ def _descriptors(group: CacheGroup, layouts: tuple[Layout, ...], request: range)
     )
 
 
-def _ways(layout: Layout) -> int:
-    return layout.dcp * (layout.pcp if layout.convention == "vllm-ascend" else 1)
-
-
 def cost(p: Server, d: Server, tokens: int, link_gbps: float) -> Cost:
     model, request, layouts = p.model, range(tokens), (p.paged_layout(), d.paged_layout())
     prefill, decode = layouts
-    if prefill.ranks * decode.ranks > _MAX_RANK_PAIRS or _ways(prefill) * _ways(decode) > _MAX_SHARE_PAIRS:
+    if prefill.ranks * decode.ranks > _MAX_RANK_PAIRS or prefill._ways * decode._ways > _MAX_SHARE_PAIRS:
         raise PlanError("the two sides have too many ranks for a quick estimate; use `eeplan transfer`")
     outside_dcp = any(layout.convention == "sglang" and layout.dcp > 1 for layout in layouts)
     draft = bool(model.draft_layers) and p.speculates and d.speculates and not outside_dcp
@@ -103,5 +99,5 @@ def cost(p: Server, d: Server, tokens: int, link_gbps: float) -> Cost:
         sum(_descriptors(g, layouts, request) * sum(n < end for n in g.layers) for g in model.groups),
         sent.index(max(sent)), max(sent), received.index(max(received)), max(received),
         link_gbps, max(*sent, *received) * 8 / (link_gbps * 1e9),
-        p.block_size * _ways(prefill), d.block_size * _ways(decode),
+        p.block_size * prefill._ways, d.block_size * decode._ways,
     )  # fmt: skip

@@ -17,6 +17,7 @@ from eeplan.errors import PlanError
 from eeplan.layout import Convention
 from eeplan.step import DEVICES
 from eeplan.views import Record, Shown
+from eeplan.views._text import plural
 
 MAX_TEXT = 256 * 1024
 SIDES = ("prefill", "decode")
@@ -68,7 +69,7 @@ class Deployment(Shown):
         ]
 
     def _headline(self) -> str:
-        return f"{len(self._servers)} server{'s' * (len(self._servers) != 1)}"
+        return plural(len(self._servers), "server")
 
     def __repr__(self) -> str:
         return f"<Deployment of {self._headline()}>"

@@ -17,6 +17,7 @@ from eeplan.elastic._trace import Entry, Trace
 from eeplan.elastic._world import World
 from eeplan.errors import PlanError
 from eeplan.views import Drawn, Record
+from eeplan.views._text import plural
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -58,7 +59,7 @@ class Exploration(Drawn):
     def _headline(self) -> str:
         found = "; ".join(f"{v.kind}: {v.message}" for v in self.violations) or "no violation"
         return (
-            f"{' -> '.join(map(str, self.sizes))} with up to {self.faults} fault{'s' * (self.faults != 1)}: "
+            f"{' -> '.join(map(str, self.sizes))} with up to {plural(self.faults, 'fault')}: "
             f"{self.states:,} states, {self.transitions:,} transitions, {found}"
         )
 

@@ -10,7 +10,7 @@ import attrs
 from numpy.typing import ArrayLike
 
 from eeplan import experts
-from eeplan._values import MAX_RANKS, instance, items, whole, within
+from eeplan._values import MAX_RANKS, instance, items, of_type, whole, within
 from eeplan.errors import PlanError
 from eeplan.views import Drawn, Record, Shown
 
@@ -39,16 +39,12 @@ def _members(values: Any) -> tuple["Member", ...]:
     return members
 
 
-def _is(kind: type) -> Any:
-    return lambda _, field, value: instance(field.name, value, kind)
-
-
 @attrs.frozen
 class Member:
     """One engine. Its `id` is never reused and outlives renumbering; `local_rank` is its place on `host`."""
 
     id: int = attrs.field(validator=within())
-    host: str = attrs.field(default="127.0.0.1", validator=_is(str))
+    host: str = attrs.field(default="127.0.0.1", validator=of_type(str))
     local_rank: int = attrs.field(default=0, validator=within())
 
 
@@ -65,9 +61,9 @@ class World(Shown):
     experts: int = attrs.field(validator=within(1))
     slots_per_rank: int = attrs.field(validator=within(1))
     tp: int = attrs.field(default=1, validator=within(1, MAX_RANKS))
-    address: str = attrs.field(default="127.0.0.1", validator=_is(str))
+    address: str = attrs.field(default="127.0.0.1", validator=of_type(str))
     ports: tuple[int, ...] = attrs.field(default=(), converter=_ports)
-    warm_in_pause: bool = attrs.field(default=False, validator=_is(bool))
+    warm_in_pause: bool = attrs.field(default=False, validator=of_type(bool))
     spare: int | None = attrs.field(default=None, validator=attrs.validators.optional(within(1)))
     epoch: int = attrs.field(default=0, validator=within())
     lost: tuple[int, ...] = attrs.field(default=(), converter=_lost)
@@ -132,9 +128,9 @@ class Role(enum.Enum):
 class Resize(Drawn):
     """One attempt to go from one world to the next. In a `regroup`, those that leave have failed."""
 
-    before: World = attrs.field(validator=_is(World))
-    after: World = attrs.field(validator=_is(World))
-    regroup: bool = attrs.field(default=False, kw_only=True, validator=_is(bool))
+    before: World = attrs.field(validator=of_type(World))
+    after: World = attrs.field(validator=of_type(World))
+    regroup: bool = attrs.field(default=False, kw_only=True, validator=of_type(bool))
 
     @property
     def epoch(self) -> int:

@@ -13,6 +13,8 @@ from eeplan.views import Drawn, Record, format_bytes
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+HCCL_REGIONS = 256  # the most that a process may register
+
 
 def align_up(address: int, alignment: int) -> int:
     """The first multiple of `alignment` at or after `address`."""
@@ -100,7 +102,7 @@ def _islands(extents: list[Extent]) -> list[_Island]:
 
 
 def plan_regions(
-    extents: Iterable[Extent], *, max_regions: int | None = 256, merge_gap: int = 4096, alignment: int = 1
+    extents: Iterable[Extent], *, max_regions: int | None = HCCL_REGIONS, merge_gap: int = 4096, alignment: int = 1
 ) -> Regions:
     """Cover `extents` with at most `max_regions` regions (HCCL allows 256; None for no limit).
 

@@ -2,12 +2,12 @@
 
 import hashlib
 import reprlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import attrs
 
-from eeplan._values import instance, whole, within
+from eeplan._values import of_type, whole, within
 from eeplan.errors import PlanError
 from eeplan.kv._descriptors import Descriptors, Staged, plan_copy
 from eeplan.kv._leg import Leg
@@ -17,10 +17,6 @@ from eeplan.kv._runs import spread
 from eeplan.kv._transfer import Transfer
 from eeplan.layout import Layout
 from eeplan.model import Model
-
-
-def _is(kind: type) -> Callable[[Any, Any, Any], object]:
-    return lambda _, field, value: instance(field.name, value, kind)
 
 
 class Step(NamedTuple):
@@ -36,9 +32,9 @@ class Hello:
 
     transport: str
     model_id: str
-    model: Model = attrs.field(validator=_is(Model))
-    layout: Layout = attrs.field(validator=_is(Layout))
-    memory: Memory = attrs.field(validator=_is(Memory))
+    model: Model = attrs.field(validator=of_type(Model))
+    layout: Layout = attrs.field(validator=of_type(Layout))
+    memory: Memory = attrs.field(validator=of_type(Memory))
     rank: int
     pack_bytes: int = attrs.field(validator=within(1))
     min_piece: int | None = attrs.field(validator=attrs.validators.optional(within()))

@@ -16,6 +16,7 @@ from eeexec.frameworks._interface import need, reading
 from eeexec.kv._alltoall import gather_heads
 from eeexec.kv._tensors import align, extents_of
 from eeplan import CacheGroup, Layout, Model, Part, PlanError, kv
+from eeplan.kv._regions import HCCL_REGIONS
 from eeplan.layout import Share
 from eeplan.views import format_bytes
 
@@ -31,7 +32,6 @@ __all__ = [
 ]
 
 _FRAMEWORK = "vllm-ascend"
-_MAX_REGIONS = 256
 
 Tasks = dict[tuple[str, int], dict[str, Any]]
 
@@ -124,7 +124,7 @@ def collect_storage_merged_register_regions(kv_caches: dict[str, Any]) -> Regist
     """The regions that cover `kv_caches`, within HCCL's limit wherever merging can meet it."""
     extents = extents_of(kv_caches)
     try:
-        plan = kv.plan_regions(extents, max_regions=_MAX_REGIONS)
+        plan = kv.plan_regions(extents, max_regions=HCCL_REGIONS)
     except PlanError:  # Refusing is the job of validate_register_region_count, which callers run next.
         plan = kv.plan_regions(extents, max_regions=None)
     starts, sizes = [region.start for region in plan.regions], [region.size for region in plan.regions]
@@ -133,9 +133,9 @@ def collect_storage_merged_register_regions(kv_caches: dict[str, Any]) -> Regist
 
 def validate_register_region_count(regions: RegisterRegions) -> None:
     """Raise a `RuntimeError` if HCCL cannot register that many regions."""
-    if len(regions.ptrs) > _MAX_REGIONS:
+    if len(regions.ptrs) > HCCL_REGIONS:
         raise ExecError(
-            f"{len(regions.ptrs)} regions ({format_bytes(regions.registered_bytes)}) are more than the {_MAX_REGIONS} "
+            f"{len(regions.ptrs)} regions ({format_bytes(regions.registered_bytes)}) are more than the {HCCL_REGIONS} "
             "that HCCL can register; allocate several tensors, such as a layer's K and V, as views of one storage"
         )
 

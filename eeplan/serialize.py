@@ -5,6 +5,7 @@ its public constructor, so text from anywhere is checked like any other input. T
 here rather than taken from the classes, so that a change to a class cannot change the format unnoticed.
 """
 
+import functools
 import json
 from collections.abc import Callable
 from typing import Any
@@ -100,9 +101,15 @@ def _build(name: str, data: Any, kind: Any) -> Any:
     if isinstance(kind, list):
         return [_build(name, item, kind[0]) for item in items(name, data, 2**16)]
     fields = _object(name, data, [*_KEYS[kind], *(_TABLES if kind is kv.Transfer else ())])
-    fields |= {key: _build(key, fields[key], inner) for key, inner in _KEYS[kind].items()}
+    for key, inner in _KEYS[kind].items():
+        fields[key] = _routes(json.dumps(fields[key])) if inner is kv.Routes else _build(key, fields[key], inner)
     special: dict[type, Callable[..., Any]] = {range: _range, kv.Transfer: _transfer}
     return special.get(kind, kind)(**fields)
+
+
+@functools.lru_cache(maxsize=32)  # A sender loads a transfer for each fetch, mostly on the same routes.
+def _routes(text: str) -> Any:
+    return _build("routes", json.loads(text), kv.Routes)
 
 
 def _range(start: int, stop: int) -> range:

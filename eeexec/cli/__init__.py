@@ -18,7 +18,7 @@ __all__ = ["main"]
 _COMMANDS = {
     "transfer": "show who sends what to whom in a KV transfer",
     "rehearse": "run a KV transfer on real processes and verify every byte",
-    "explore": "search every interleaving of a resize for deadlocks and split groups",
+    "explore": "search every interleaving of a resize or a KV exchange for hangs and wrong results",
     "check": "find the mistakes in prefill and decode launch scripts",
 }
 

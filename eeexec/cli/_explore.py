@@ -1,13 +1,17 @@
-"""Search every interleaving of a resize, with crashes and timeouts injected at every point.
+"""Search every interleaving of a resize or of a KV exchange, with faults injected at every point.
 
-It runs the state machines that production runs, and proves that none deadlocks, that no two live ranks serve
-in different groups, that collectives come in the same order everywhere, and that every run ends.
+It runs the state machines that production runs. Of a resize it proves that none deadlocks, that no two live ranks
+serve in different groups, that collectives come in the same order everywhere, and that every run ends. Of an
+exchange it proves that every handle ends, that success means every cell landed, that a late write stays in its
+quarantine, that uses of a name stand alone, that no staging leaks, and that a stalled peer starves no other.
 A violation prints a shortest run that shows it, and the exit status is 1.
 
 examples:
   eeplan explore --from 2 --to 4                    one fault anywhere
   eeplan explore --from 2 --to 3 2                  back-to-back resizes
   eeplan explore --from 2 --to 3 --faults 0 --trace how a resize goes when nothing fails
+  eeplan explore --kv packs --faults 2              one KV request, copied in each way
+  eeplan explore --kv fan-out --copy write          two decode instances that share a sender's staging
 """
 
 import argparse
@@ -15,13 +19,17 @@ import json
 
 import attrs
 
-from eeplan import elastic
+from eeplan import PlanError, elastic
+from eeplan.kv import exchange
+from eeplan.views import Table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--from", dest="start", type=int, required=True, metavar="SIZE", help="the first size, 1 to 4")
-    add("--to", type=int, nargs="+", required=True, metavar="SIZE", help="each size asked for, in order")
+    add("--from", dest="start", type=int, metavar="SIZE", help="the first size, 1 to 4")
+    add("--to", type=int, nargs="+", metavar="SIZE", help="each size asked for, in order")
+    add("--kv", choices=[*exchange.SCENARIOS, "all"], help="search this case of the KV exchange, not a resize")
+    add("--copy", choices=exchange.COPIES, help="with --kv, how bytes move (default: each way in turn)")
     add("--faults", type=int, default=1, help="the most faults in one run (default: 1)")
     add("--minimum", type=int, default=1, help="the fewest engines that hold every expert (default: 1)")
     add("--warm-in-pause", action="store_true", help="warm the new group inside the pause")
@@ -32,6 +40,39 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.kv is None:
+        if args.start is None or args.to is None or args.copy:
+            raise PlanError("give --from and --to for a resize, or --kv and perhaps --copy for a KV exchange")
+        return _resize(args)
+    if args.start is not None or args.to or args.minimum != 1 or args.warm_in_pause or args.move_in_pause:
+        raise PlanError("--from, --to, --minimum and the pauses belong to a resize; leave them out with --kv")
+    return _exchange(args)
+
+
+def _exchange(args: argparse.Namespace) -> int:
+    searches = []
+    for scenario in exchange.SCENARIOS if args.kv == "all" else [args.kv]:
+        for copy in [args.copy] if args.copy else exchange.COPIES:
+            found = exchange.explore(scenario, copy, faults=args.faults, max_states=args.max_states)
+            searches.append(found)
+            if not args.json:
+                print(found, flush=True)
+            if args.trace and not args.json and not found.violations:
+                print(Table.of(found.records(), "A shortest run without a fault", limit=None), end="\n\n")
+    if args.json:
+        print(json.dumps([_summary(found, trace=args.trace) for found in searches], indent=2))
+    return 1 if any(found.violations for found in searches) else 0
+
+
+def _summary(found: exchange.Exploration, *, trace: bool) -> dict[str, object]:
+    summary = attrs.asdict(found, filter=attrs.filters.exclude("violations", "example"))
+    summary["violations"] = [{"kind": it.kind, "message": it.message, "trace": it.records()} for it in found.violations]
+    if trace and not found.violations:
+        summary["example"] = found.records()
+    return summary
+
+
+def _resize(args: argparse.Namespace) -> int:
     found = elastic.explore(
         (args.start, *args.to),
         faults=args.faults,

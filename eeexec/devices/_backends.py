@@ -26,6 +26,9 @@ class Backend(Protocol):
     def connect(self, store: dist.Store, name: str, rank: int, size: int, timeout: float) -> dist.ProcessGroup:
         """A group with its communicator built. `name` is the same on its ranks and is never used twice."""
 
+    def connect_pair(self, store: dist.Store, name: str, rank: int, timeout: float) -> dist.ProcessGroup:
+        """A group of two, for sends alone. Its first send builds a small communicator, and it never has another."""
+
     def disconnect(self, group: dist.ProcessGroup) -> None:
         """Free a group's communicator."""
 
@@ -60,6 +63,9 @@ class _Cpu:
         backend = dist.ProcessGroupGloo(store, rank, size, timedelta(seconds=timeout))
         return _wrap(store, name, backend, dist.ProcessGroup.BackendType.GLOO, "cpu")
 
+    def connect_pair(self, store: dist.Store, name: str, rank: int, timeout: float) -> dist.ProcessGroup:
+        return self.connect(store, name, rank, 2, timeout)
+
     def disconnect(self, group: dist.ProcessGroup) -> None:
         group.shutdown()  # The sockets close with the last reference.
 
@@ -89,8 +95,28 @@ class _Accelerator:
         if (index or 0) >= count:
             spelled = kind if index is None else f"{kind}:{index}"
             raise PlanError(f"device={spelled!r} is not among this host's {count} {kind} devices; 'cpu' always works")
-        self._api, self._graph = api, graph
+        self._kind, self._api, self._graph = kind, api, graph
         self._index: int = api.current_device() if index is None else index
+
+    def _new_group(self, store: dist.Store, name: str, rank: int, size: int, timeout: float) -> dist.ProcessGroup:
+        """A group with no communicator yet."""
+        raise NotImplementedError
+
+    def connect(self, store: dist.Store, name: str, rank: int, size: int, timeout: float) -> dist.ProcessGroup:
+        """The first collective builds the communicator, and lets other threads run while it waits for the peers.
+
+        NCCL's eager connect makes sends to different peers queue behind each other, and asking HCCL for the
+        communicator's name keeps the GIL.
+        """
+        group = self._new_group(store, name, rank, size, timeout)
+        with self._api.stream(self._api.Stream()):
+            probe = torch.zeros(1, device=f"{self._kind}:{self._index}")
+            dist.all_reduce(probe, group=group)
+            probe.item()
+        return group
+
+    def connect_pair(self, store: dist.Store, name: str, rank: int, timeout: float) -> dist.ProcessGroup:
+        return self._new_group(store, name, rank, 2, timeout)
 
     def capture(self, calls: Sequence[Call]) -> list[Call]:
         def replay(graph: Any, output: torch.Tensor) -> torch.Tensor:
@@ -128,20 +154,13 @@ class _Cuda(_Accelerator):
     def __init__(self, index: int | None) -> None:
         super().__init__("cuda", torch.cuda, torch.cuda.CUDAGraph, index)
 
-    def connect(self, store: dist.Store, name: str, rank: int, size: int, timeout: float) -> dist.ProcessGroup:
+    def _new_group(self, store: dist.Store, name: str, rank: int, size: int, timeout: float) -> dist.ProcessGroup:
         self._api.set_device(self._index)
         options = dist.ProcessGroupNCCL.Options()
         options._timeout = timedelta(seconds=timeout)
         options.group_name = name  # type: ignore[assignment]
         backend = dist.ProcessGroupNCCL(store, rank, size, options)
-        group = _wrap(store, name, backend, dist.ProcessGroup.BackendType.NCCL, "cuda")
-        # The first collective builds the communicator. An eager connect would too, but it also makes
-        # sends and receives with different peers queue behind each other.
-        with self._api.stream(self._api.Stream()):
-            probe = torch.zeros(1, device=f"cuda:{self._index}")
-            dist.all_reduce(probe, group=group)
-            probe.item()
-        return group
+        return _wrap(store, name, backend, dist.ProcessGroup.BackendType.NCCL, "cuda")
 
     def disconnect(self, group: dist.ProcessGroup) -> None:
         self._api.set_device(self._index)
@@ -161,16 +180,14 @@ class _Npu(_Accelerator):
             raise ExecError(f"device 'npu' needs torch_npu ({error}); install torch-npu and CANN") from error
         super().__init__("npu", self._torch_npu.npu, self._torch_npu.npu.NPUGraph, index)
 
-    def connect(self, store: dist.Store, name: str, rank: int, size: int, timeout: float) -> dist.ProcessGroup:
+    def _new_group(self, store: dist.Store, name: str, rank: int, size: int, timeout: float) -> dist.ProcessGroup:
         self._api.set_device(self._index)
         hccl = self._torch_npu._C._distributed_c10d.ProcessGroupHCCL
         options = hccl.Options()
         options._timeout = timedelta(seconds=timeout)
         options.group_id = name  # HCCL names the communicator after it.
         options.global_ranks_in_group = list(range(size))  # With none, it would replace the default group.
-        group = _wrap(store, name, hccl(store, rank, size, options), dist.ProcessGroup.BackendType.CUSTOM, "npu")
-        self.communicator_name(group)  # Asking for the name builds the communicator.
-        return group
+        return _wrap(store, name, hccl(store, rank, size, options), dist.ProcessGroup.BackendType.CUSTOM, "npu")
 
     def disconnect(self, group: dist.ProcessGroup) -> None:
         self._api.set_device(self._index)
@@ -178,7 +195,7 @@ class _Npu(_Accelerator):
 
     def communicator_name(self, group: dist.ProcessGroup) -> str:
         with self._api.device(self._index):
-            return str(_hccl(group).get_hccl_comm_name(group.rank()))
+            return str(_hccl(group).get_hccl_comm_name(group.rank(), init_comm=False))
 
 
 def _hccl(group: dist.ProcessGroup) -> Any:

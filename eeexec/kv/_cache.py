@@ -1,16 +1,18 @@
 """One rank's paged tensors, checked against the model and the layout."""
 
 import reprlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import torch
 
-from eeexec.kv._packing import Copy, copies
-from eeexec.kv._pieces import cut
+from eeexec.kv._packing import Arenas
+from eeexec.kv._pieces import byte_views
 from eeexec.kv._tensors import extents_of
 from eeplan import Layout, Model, PlanError, kv
-from eeplan._values import instance, items, one_of, whole
+from eeplan._values import instance, items, whole
+from eeplan.kv._holding import Holding
+from eeplan.kv._rows import Rows, plan_rows
 from eeplan.layout import Shard
 from eeplan.views import format_ranges
 
@@ -47,20 +49,22 @@ class Cache:
         if len(devices) > 1:
             raise PlanError(f"tensors lie on {sorted(map(str, devices))}; keep one rank's cache on one device")
         self.device = devices.pop() if devices else torch.device("cpu")
-        self._pieces = {
-            (name, layer): cut(f"{name!r} layer {layer}", model.group(name), self._shards[name], parts)
-            for (name, layer), parts in sorted(self.tensors.items())
-        }
+        self._arenas = Arenas([tensor for parts in self.tensors.values() for tensor in parts], self.device)
         self.memory = kv.Memory(
-            kv.Buffer(
-                group=name, layer=layer, address=piece.data_ptr(), first_head=self._shards[name].heads.start,
-                **dict(zip(("blocks", "block_size", "heads", "size"), piece.shape, strict=True)),
-                **dict(zip(("block_stride", "token_stride", "head_stride"), piece.stride(), strict=False)),
-            )
-            for (name, layer), pieces in self._pieces.items()
-            for _, _, piece in pieces
+            self._buffer(name, layer, view)
+            for (name, layer), parts in sorted(self.tensors.items())
+            for view in byte_views(f"{name!r} layer {layer}", model.group(name), self._shards[name], parts)
+        )
+        self._holding = Holding(model, layout, int(rank), self.memory)
+
+    def _buffer(self, group: str, layer: int, view: torch.Tensor) -> kv.Buffer:
+        blocks, block_size, heads, size = view.shape
+        block_stride, token_stride, head_stride, _ = view.stride()
+        return kv.Buffer(
+            group=group, layer=layer, address=self._arenas.address(view), first_head=self._shards[group].heads.start,
+            blocks=blocks, block_size=block_size, heads=heads, size=size,
+            block_stride=block_stride, token_stride=token_stride, head_stride=head_stride,
         )  # fmt: skip
-        self._slots = {key: min(p.shape[0] * p.shape[1] for _, _, p in found) for key, found in self._pieces.items()}
 
     @classmethod
     def zeros(
@@ -101,39 +105,19 @@ class Cache:
 
     def check(self, leg: kv.Leg, side: Literal["src", "dst"]) -> None:
         """Refuse a leg whose `side` lies outside this cache."""
-        one_of("side", side, ("src", "dst"))
-        rank, slots = (leg.src, leg.src_slots) if side == "src" else (leg.dst, leg.dst_slots)
-        shard = self._shards.get(leg.group)
-        if (
-            rank != self.rank
-            or not shard
-            or not shard.heads.start <= leg.heads.start < leg.heads.stop <= shard.heads.stop
-        ):
-            raise PlanError(
-                f"{leg} does not have this cache (rank {self.rank} of {self.layout}) as its {side}; pass that rank's"
-            )
-        if missing := [layer for layer in leg.layers if (leg.group, layer) not in self._slots]:
-            raise PlanError(f"{leg} needs layers {format_ranges(missing)}, which this cache lacks; add their tensors")
-        if leg.cell_bytes != self.model.group(leg.group).cell_bytes:
-            raise PlanError(f"{leg} was planned for another model or dtype; use one Model for the routes and the cache")
-        room, size = min(self._slots[leg.group, layer] for layer in leg.layers), shard.share.block_size
-        if slots.min() < 0 or (end := int((slots + leg.lengths).max())) > room:
-            block = slots.min() // size if slots.min() < 0 else (end - 1) // size
-            raise PlanError(
-                f"{side}_blocks names block {block}, but rank {rank} has {room // size}; use ids below that"
-            )
+        self._holding.check(leg, side)
 
     def pack(self, leg: kv.Leg, buffer: torch.Tensor) -> None:
         """Gather the leg's cells into the start of a flat uint8 `buffer`, as [layer][part][token, head, byte]."""
-        for copy in self._copies(leg, "src", buffer):
-            copy.gather()
+        for rows in self._rows(leg, "src", buffer):
+            self._arenas.gather(rows, buffer)
 
     def unpack(self, leg: kv.Leg, buffer: torch.Tensor) -> None:
         """Scatter what `pack` made into the leg's destination slots."""
-        for copy in self._copies(leg, "dst", buffer):
-            copy.scatter()
+        for rows in self._rows(leg, "dst", buffer):
+            self._arenas.scatter(rows, buffer)
 
-    def _copies(self, leg: kv.Leg, side: Literal["src", "dst"], buffer: torch.Tensor) -> Iterator[Copy]:
+    def _rows(self, leg: kv.Leg, side: Literal["src", "dst"], buffer: torch.Tensor) -> list[Rows]:
         self.check(leg, side)
         usable = buffer.dtype == torch.uint8 and buffer.stride() == (1,) and buffer.device == self.device
         if not usable or len(buffer) < leg.total_bytes or buffer.storage_offset() % 16:
@@ -142,8 +126,7 @@ class Cache:
                 f"of {leg.total_bytes:,} bytes or more"
             )
         slots = leg.src_slots if side == "src" else leg.dst_slots
-        first_head = leg.heads.start - self._shards[leg.group].heads.start
-        return copies(leg, slots, first_head, [self._pieces[leg.group, layer] for layer in leg.layers], buffer)
+        return plan_rows(leg, slots, self.memory, tuple(part.nbytes for part in self.model.group(leg.group).parts))
 
 
 def _shards(model: Model, layout: Layout, rank: int) -> dict[str, Shard]:

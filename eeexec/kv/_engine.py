@@ -1,102 +1,104 @@
-"""A transport with its registered memory, which lanes borrow."""
+"""One generation: a transport with the cache and fresh staging registered, and its links. Every call may block."""
 
-import logging
-import queue
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 
 import numpy as np
 import torch
 
 from eeexec.errors import ExecError
 from eeexec.kv._cache import Cache
+from eeexec.kv._handle import log
+from eeexec.kv._sockets import need_descriptors
 from eeexec.kv._tensors import align, extents_of
-from eeexec.transports import TRANSPORTS, Setup
+from eeexec.transports import TRANSPORTS, Link, Setup, Transport
 from eeplan import kv
 from eeplan.kv._regions import HCCL_REGIONS
-from eeplan.kv._steps import Hello
+from eeplan.kv.exchange import _protocol as p
+from eeplan.kv.exchange._settings import SLOTS
+from eeplan.kv.exchange._terms import Profile
 
-SLOTS = 8
 _NPU_ALIGNMENT = 2 * 2**20
+_LINK_DESCRIPTORS = {"nixl": 4, "mooncake": 5}  # 12 for any other
 
 
 class Engine:
-    """One life of a transport, from registering the cache and the staging slots to unregistering them.
+    _staging: torch.Tensor
 
-    No library can withdraw a copy. So after one is lost track of, the engine is retired: lanes move to a new
-    one, the last to leave destroys this one, and only then is the copy's target safe to use again.
-    """
+    def __init__(self, cache: Cache, profile: Profile, *, sending: bool, host: str, timeout: float) -> None:
+        self._cache, self._profile = cache, profile
+        self._sending, self._host, self._timeout = sending, host, timeout
+        self._transport: Transport | None = None
+        self._lock = threading.Lock()
+        self._cards: dict[p.LinkId, str] = {}  # ours, until the link is made
+        self._links: dict[p.LinkId, Link] = {}
 
-    def __init__(self, cache: Cache, hello: Hello, *, sending: bool, host: str, timeout: float) -> None:
-        kind, pack_bytes = TRANSPORTS[hello.transport], hello.pack_bytes
-        npu, size = cache.device.type == "npu", SLOTS * pack_bytes
-        if cache.device.type == "cpu":
-            staging = torch.from_numpy(np.empty(size, np.uint8))  # numpy asks for huge pages, which copy faster.
-        else:
-            staging = torch.empty(size + npu * _NPU_ALIGNMENT, dtype=torch.uint8, device=cache.device)
-            staging = align(staging, _NPU_ALIGNMENT)[:size] if npu else staging
-        regions: tuple[kv.Region, ...] = ()
-        if kind.min_piece is not None:
-            extents = [*cache.extents(), *extents_of(staging)]
-            regions = kv.plan_regions(extents, max_regions=HCCL_REGIONS if npu else None).regions
-        self.transport = kind(Setup(sending, host, staging, regions, timeout))
-        self.hello, self.retired = hello, False
-        self._staging: torch.Tensor | None = staging  # Slots that are never given back must outlive the transport.
-        self._timeout = timeout
-        self._free: queue.LifoQueue[torch.Tensor] = queue.LifoQueue()  # The last one used is still in cache.
-        for slot in staging.view(SLOTS, pack_bytes):
-            self._free.put(slot)
-        self._users, self._lock = 0, threading.Lock()
-        self._on_close: list[Callable[[], object]] = []
-
-    def borrow(self) -> bool:
+    def open(self) -> Transport:
         with self._lock:
-            self._users += not self.retired
-            return not self.retired
+            if self._transport is None:
+                kind = TRANSPORTS[self._profile.transport]
+                self._staging = _allocate(SLOTS * self._profile.slot_bytes, self._cache.device)
+                regions: tuple[kv.Region, ...] = ()
+                if kind.min_piece is not None:
+                    extents = [*self._cache.extents(), *extents_of(self._staging)]
+                    most = HCCL_REGIONS if self._cache.device.type == "npu" else None
+                    regions = kv.plan_regions(extents, max_regions=most).regions
+                self._transport = kind(Setup(self._sending, self._host, self._staging, regions, self._timeout))
+            return self._transport
 
-    def give_back(self) -> None:
-        with self._lock:
-            self._users -= 1
-            self._close_if_unused()
+    def close(self) -> None:
+        if self._transport is not None:
+            try:
+                self._transport.close()
+            except Exception:
+                log.exception("A transport did not close cleanly")
+            self._transport = None
+            del self._staging
 
-    def retire(self, then: Callable[[], object] | None = None) -> None:
-        """Take no new lane. `then` is called when nothing can land any more."""
-        with self._lock:
-            self.retired = True
-            self._on_close += [then] if then else []
-            self._close_if_unused()
+    def hello(self, link: p.LinkId) -> p.Hello:
+        need_descriptors((len(self._cards) + 1) * _LINK_DESCRIPTORS.get(self._profile.transport, 12))
+        self._cards[link] = self.open().card()
+        return p.Hello(self._profile, self._cards[link], self._staging.data_ptr())
 
-    def _close_if_unused(self) -> None:
-        if not self.retired or self._users or self._staging is None:
+    def link(self, effect: p.Link) -> None:
+        if effect.link not in self._cards:
+            raise ExecError("there was no hello")
+        try:
+            link = self._links[effect.link] = self.open().link(self._cards[effect.link], effect.card)
+            if effect.copies and hasattr(link, "connect"):
+                link.connect()
+        finally:
+            del self._cards[effect.link]
+
+    def unlink(self, link: p.LinkId) -> None:
+        self._cards.pop(link, None)
+        if link in self._links:
+            self._links.pop(link).close()
+
+    def stage(self, effect: p.Stage) -> None:
+        """Pack or unpack, and wait for the device to finish: engines and peers know nothing of streams."""
+        arenas = self._cache._arenas
+        copy = arenas.gather if self._sending else arenas.scatter
+        offset = effect.slot * self._profile.slot_bytes
+        for section in effect.step.sections:
+            for rows in section.rows("src" if self._sending else "dst"):
+                copy(rows, self._staging, offset)
+            offset += section.leg.total_bytes
+        if not self._staging.is_cpu:
+            torch.get_device_module(self._cache.device).current_stream().synchronize()
+
+    def move(self, effect: p.Move) -> None:
+        link = self._links[effect.pack.link]
+        if effect.in_place is not None:
+            link.move(effect.in_place.descriptors())
             return
-        try:
-            self.transport.close()
-        except Exception:
-            logging.getLogger(__name__).exception("a transport did not close cleanly")
-        self._staging, self._free = None, queue.LifoQueue()
-        while self._on_close:
-            self._on_close.pop()()
-
-    @contextmanager
-    def slot(self, size: int) -> Iterator[torch.Tensor]:
-        """`size` bytes of staging. Size 0 takes no slot."""
-        if not size:
-            yield torch.empty(0)
-            return
-        try:
-            slot = self._free.get(timeout=self._timeout)
-        except queue.Empty:
-            raise ExecError(f"stalled peers kept all {SLOTS} staging slots for {self._timeout:g} s") from None
-        try:
-            yield slot[:size]
-        except Unsettled:
-            raise
-        except BaseException:
-            self._free.put(slot)
-            raise
-        self._free.put(slot)
+        local = self._staging.data_ptr() + effect.slot * self._profile.slot_bytes
+        src, dst = (local, effect.remote) if self._sending else (effect.remote, local)
+        link.move(kv.Descriptors(*np.array([[src], [dst], [effect.size]])))
 
 
-class Unsettled(ExecError):
-    """A copy into this process failed, or its sender fell silent, and bytes may still land."""
+def _allocate(size: int, device: torch.device) -> torch.Tensor:
+    if device.type == "cpu":
+        return torch.from_numpy(np.empty(size, np.uint8))  # numpy asks for huge pages, which copy faster.
+    if device.type == "npu":
+        return align(torch.empty(size + _NPU_ALIGNMENT, dtype=torch.uint8, device=device), _NPU_ALIGNMENT)[:size]
+    return torch.empty(size, dtype=torch.uint8, device=device)

@@ -2,21 +2,12 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import torch
 
 from eeplan import CacheGroup, PlanError
 from eeplan._values import whole
 from eeplan.layout import Shard
-
-
-class Piece(NamedTuple):
-    """A `view` of the bytes of one part from `offset` on. `part` is where that part lies in the cell."""
-
-    part: range
-    offset: int
-    view: torch.Tensor
 
 
 def _as_bytes(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
@@ -35,8 +26,8 @@ def _as_bytes(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
             yield from _as_bytes(row)
 
 
-def cut(where: str, group: CacheGroup, shard: Shard, tensors: Sequence[torch.Tensor]) -> list[Piece]:
-    """One layer's tensors, cut at the borders of the model's parts."""
+def byte_views(where: str, group: CacheGroup, shard: Shard, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """One layer's tensors, checked against the model, in the order of its cell."""
     heads, block_size = len(shard.heads), shard.share.block_size
     views: list[torch.Tensor] = []
     for given in tensors:
@@ -58,17 +49,7 @@ def cut(where: str, group: CacheGroup, shard: Shard, tensors: Sequence[torch.Ten
         raise PlanError(
             f"{where} has {found} bytes for each token and head, not {group.cell_bytes}; pass tensors for {parts}"
         )
-    pieces, start = [], 0
-    for part in group.parts:
-        offset = 0
-        while offset < part.nbytes:
-            view, left = views.pop(0), part.nbytes - offset
-            if view.shape[3] > left:
-                views.insert(0, view[..., left:])
-            pieces.append(Piece(range(start, start + part.nbytes), offset, view[..., :left]))
-            offset += min(left, view.shape[3])
-        start += part.nbytes
-    return pieces
+    return views
 
 
 def split_conv(conv: torch.Tensor, channels: Sequence[int], heads: Sequence[int]) -> tuple[torch.Tensor, ...]:

@@ -73,12 +73,17 @@ class _Remote:
         api, rows = self._owner.api, np.column_stack([addresses, lengths, np.full_like(lengths, place[1])])
         return api.nixlXferDList(api.VRAM_SEG if place[0] else api.DRAM_SEG, rows)
 
+    def connect(self) -> None:
+        """UCX dials now, while the peer is known to have its port, and never dials again."""
+        owner = self._owner
+        with owner.lock:
+            self._name = owner.agent.loadRemoteMD(self._metadata)
+            owner.peers[self._name] += 1
+
     def move(self, descriptors: Descriptors) -> None:
         owner, api = self._owner, self._owner.api
-        if self._name is None:  # Only the side that copies needs to know the other.
-            with owner.lock:
-                self._name = owner.agent.loadRemoteMD(self._metadata)
-                owner.peers[self._name] += 1
+        if self._name is None:
+            self.connect()
         here, there = (descriptors.src, descriptors.dst) if owner.sending else (descriptors.dst, descriptors.src)
         request = owner.agent.createXferReq(
             api.NIXL_WRITE if owner.sending else api.NIXL_READ,

@@ -22,7 +22,11 @@ class Setup(NamedTuple):
 
 
 class Link(Protocol):
-    """One side's way to one peer, used by one thread."""
+    """One side's way to one peer, used by one thread at a time.
+
+    A link may also have a method `connect()`. The side that will copy calls it before the peer is asked for anything,
+    so that the peer's answer proves the link to lead there.
+    """
 
     def move(self, descriptors: Descriptors) -> None:
         """Write them if this side sends, or else read them. After an exception, bytes may still land."""

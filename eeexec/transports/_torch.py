@@ -9,6 +9,7 @@ import uuid
 from datetime import timedelta
 from typing import ClassVar
 
+import torch
 import torch.distributed as dist
 
 from eeexec import devices
@@ -47,16 +48,31 @@ class _Pair:
         self._device = devices.get(str(setup.staging.device))
         # NCCL's watchdog ends the process at the group's timeout, so `move` must give up well before it.
         patience = setup.timeout if setup.staging.is_cpu else 2 * setup.timeout + 10
-        self._group = self._device.connect(self._keys, name, int(not setup.sending), 2, patience)
+        self._group = self._device.connect_pair(self._keys, name, 0 if setup.sending else 1, patience)
+        try:
+            self._prove(name)
+        except BaseException:
+            self.close()
+            raise
+
+    def _prove(self, name: str) -> None:
+        """The first send builds the communicator. It also shows that no other process has taken a port meanwhile."""
+        expected = torch.tensor(list(name.encode()), dtype=torch.uint8, device=self._setup.staging.device)
+        token = expected if self._setup.sending else torch.zeros_like(expected)
+        self._transfer(token)
+        if not torch.equal(token, expected):
+            raise ExecError("torch.distributed connected to another process than the one that shook hands")
 
     def move(self, descriptors: Descriptors) -> None:
-        sending, _, staging, _, timeout = self._setup
-        start = int((descriptors.src if sending else descriptors.dst)[0]) - staging.data_ptr()
-        pack = [staging[start : start + descriptors.total_bytes]]
-        work = self._group.send(pack, 1, 0) if sending else self._group.recv(pack, 0, 0)
-        if not staging.is_cpu:  # There `wait` only orders streams; on gloo it alone sees the end.
-            poll(work.is_completed, timeout)
-        work.wait(timedelta(seconds=timeout))
+        staging = self._setup.staging
+        start = int((descriptors.src if self._setup.sending else descriptors.dst)[0]) - staging.data_ptr()
+        self._transfer(staging[start : start + descriptors.total_bytes])
+
+    def _transfer(self, tensor: torch.Tensor) -> None:
+        work = self._group.send([tensor], 1, 0) if self._setup.sending else self._group.recv([tensor], 0, 0)
+        if not tensor.is_cpu:  # There `wait` only orders streams; on gloo it alone sees the end.
+            poll(work.is_completed, self._setup.timeout)
+        work.wait(timedelta(seconds=self._setup.timeout))
 
     def close(self) -> None:
         self._device.disconnect(self._group)

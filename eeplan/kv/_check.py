@@ -1,4 +1,4 @@
-"""A second opinion on a transfer, token by token. It shares no arithmetic with the planner."""
+"""A second opinion on a transfer, token by token. It takes only the inputs of a plan, and shares no arithmetic."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -8,6 +8,7 @@ import numpy as np
 from eeplan._values import Ints, instance, items
 from eeplan.errors import PlanError
 from eeplan.kv._leg import Leg
+from eeplan.kv._reference import holders, moving
 from eeplan.kv._tables import Blocks
 from eeplan.kv._transfer import Transfer
 from eeplan.layout import Shard, Share
@@ -23,11 +24,11 @@ def check(transfer: Transfer, legs: Iterable[Leg] | None = None) -> None:
         legs = [leg for rank in range(routes.prefill.ranks) for leg in transfer.sends(rank)]
         if Counter(legs) != Counter(leg for rank in range(routes.decode.ranks) for leg in transfer.receives(rank)):
             raise PlanError("the legs that prefill sends are not the legs that decode waits for")
-    sources, targets = routes.prefill.shards(routes.model), routes.decode.shards(routes.model)
     layers = set(range(routes.model.layers + routes.model.draft_layers * routes.draft))
     if transfer.layers is not None:
         layers = set(transfer.layers)
-    groups = [wiring.group for wiring, _ in transfer._flow.groups]
+    last_layer = routes.model.layers + routes.model.draft_layers * routes.draft - 1
+    groups = [group for group in routes.model.groups if group.layers[0] <= last_layer]
     arriving = defaultdict(list)
     for leg in items("legs", legs, 2**26):
         if not (0 <= instance("legs", leg, Leg).src < routes.prefill.ranks and 0 <= leg.dst < routes.decode.ranks):
@@ -36,18 +37,18 @@ def check(transfer: Transfer, legs: Iterable[Leg] | None = None) -> None:
             raise PlanError(f"{leg} has a cache group or a cell size that this transfer does not move")
         arriving[leg.group, leg.dst].append(leg)
     for group, tables in zip(groups, transfer._tables, strict=True):
-        span = group.positions(transfer.tokens, transfer.request)
-        tokens = np.arange(span.start, span.stop)
-        owner, src_slots = deal(tokens, sources[group.name][0].share, tables[0])
-        holder, dst_slots = deal(tokens, targets[group.name][0].share, tables[1])
+        sources, targets = (holders(routes.model, layout, group) for layout in (routes.prefill, routes.decode))
+        tokens = moving(group, transfer.tokens, transfer.request)
+        owner, src_slots = deal(tokens, sources[0].share, tables[0])
+        holder, dst_slots = deal(tokens, targets[0].share, tables[1])
         by_slot = np.lexsort((dst_slots, holder))
-        bounds = np.searchsorted(holder[by_slot], np.arange(targets[group.name][0].share.ways + 1))
-        for rank, target in enumerate(targets[group.name]):
+        bounds = np.searchsorted(holder[by_slot], np.arange(targets[0].share.ways + 1))
+        for rank, target in enumerate(targets):
             mine = by_slot[bounds[target.share.turn] : bounds[target.share.turn + 1]]
             wanted = target._replace(layers=tuple(n for n in target.layers if n in layers))
             counts: dict[tuple[tuple[int, ...], range], Ints] = defaultdict(np.zeros(len(mine), np.int64).copy)
             for leg in arriving[group.name, rank]:
-                source = sources[group.name][leg.src]
+                source = sources[leg.src]
                 found = _locate(leg, source, wanted, dst_slots[mine])
                 if (wrong := owner[mine[found]] != source.share.turn).any():
                     raise PlanError(
@@ -63,7 +64,10 @@ def deal(tokens: Ints, share: Share, table: Blocks) -> tuple[Ints, Ints]:
     """Each token's context-parallel rank, and its slot there."""
     _, ways, stripe, block_size = share
     position = tokens // (stripe * ways) * stripe + tokens % stripe
-    block = table.ids[position // block_size - table.first].astype(np.int64)
+    entries = position // block_size - table.first
+    if (unread := (entries < 0) | (entries >= len(table.ids))).any():
+        raise PlanError(f"token {tokens[unread][0]} arrives 0 times: the plan never read its entry of the block table")
+    block = table.ids[entries].astype(np.int64)
     return tokens // stripe % ways, block * block_size + position % block_size
 
 

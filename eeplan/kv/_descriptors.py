@@ -16,7 +16,7 @@ import numpy as np
 from eeplan._values import Ints, Value, array_field, instance, sealed, whole
 from eeplan.errors import PlanError
 from eeplan.kv._leg import Leg
-from eeplan.kv._memory import Buffer, Memory
+from eeplan.kv._memory import Memory, by_layer
 from eeplan.kv._runs import DST, LENGTH, SRC, coalesce, cut, spread
 from eeplan.views import Record, Shown, format_bytes, format_ranges
 
@@ -98,13 +98,10 @@ def _cells(
 ) -> Iterator[list[tuple[int, int, _Grid]]]:
     """For each layer, its (address, size, grid) pieces. Views that lie side by side in one cell are joined."""
     group, layers, heads, cell_bytes = box
-    by_layer: dict[int, list[Buffer]] = defaultdict(list)
-    for buffer in memory.buffers:
-        if buffer.group == group:
-            by_layer[buffer.layer].append(buffer)
+    buffers = by_layer(memory)
     for layer in layers:
         pieces: list[tuple[int, int, _Grid]] = []
-        for b in by_layer[layer]:
+        for b in buffers.get((group, layer), ()):
             if not b.first_head <= heads.start < heads.stop <= b.first_head + b.heads:
                 raise PlanError(
                     f"{side} lacks heads {format_ranges(heads)} of layer {layer}; pass the leg's own rank's"

@@ -1,5 +1,7 @@
 """Where one rank's cache lies in memory, as plain numbers that can be sent to a peer."""
 
+import functools
+import hashlib
 from typing import Any
 
 import attrs
@@ -51,11 +53,22 @@ def _buffers(buffers: Any) -> tuple[Buffer, ...]:
     return tuple(instance("buffers", buffer, Buffer) for buffer in items("buffers", buffers, 2**16))
 
 
-@attrs.frozen(cache_hash=True, repr=False)
+@attrs.frozen(eq=False, repr=False)
 class Memory(Value):
     """A rank's buffers. Those of one layer, in order, make up its cell: K then V, or one for both."""
 
     buffers: tuple[Buffer, ...] = attrs.field(converter=_buffers)
+
+    @functools.cached_property
+    def _digest(self) -> bytes:
+        """Memories are looked up for every pack, and may have thousands of buffers."""
+        return hashlib.sha256(repr(self.buffers).encode()).digest()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Memory) and self._digest == other._digest
+
+    def __hash__(self) -> int:
+        return hash(self._digest)
 
     def __repr__(self) -> str:
         return f"<Memory of {len(self.buffers)} buffers>"
@@ -80,3 +93,12 @@ class Memory(Value):
                     )  # fmt: skip
                     address += blocks * block
         return cls(buffers)
+
+
+@functools.lru_cache(maxsize=64)
+def by_layer(memory: Memory) -> dict[tuple[str, int], list[Buffer]]:
+    """The buffers of each (group, layer), in the order of its cell."""
+    layers: dict[tuple[str, int], list[Buffer]] = {}
+    for buffer in memory.buffers:
+        layers.setdefault((buffer.group, buffer.layer), []).append(buffer)
+    return layers

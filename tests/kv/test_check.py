@@ -3,7 +3,7 @@
 import attrs
 import pytest
 
-from eeplan import Layout, PlanError, kv
+from eeplan import CacheGroup, Layout, Model, Part, PlanError, kv
 from eeplan.kv import _transfer
 from tests.kv.helpers import attention, bind
 
@@ -54,3 +54,37 @@ def test_sides_that_disagree_are_caught(monkeypatch):
     monkeypatch.setattr(kv.Transfer, "receives", lambda self, rank: REST)
     with pytest.raises(PlanError, match="not the legs that decode waits for"):
         kv.check(TRANSFER)
+
+
+@pytest.mark.parametrize("kind", ["sliding", "chunked"])
+@pytest.mark.parametrize("tokens", [39, 40, 41, 47])
+@pytest.mark.parametrize("error", [-1, +1])
+def test_a_wrong_window_is_caught(monkeypatch, kind, tokens, error):
+    model = Model(1, [CacheGroup("kv", [0], 2, [Part("key", 8)], kind=kind, window=9)])
+    routes = kv.plan_routes(model, Layout(block_size=4), Layout(block_size=8))
+    kv.check(routes.bind(range(tokens), range(12), range(12)))
+    positions = CacheGroup.positions
+    monkeypatch.setattr(CacheGroup, "positions", lambda *args: range(positions(*args).start + error, tokens))
+    with pytest.raises(PlanError, match=r"arrives 0 times|holds no wanted token|more tokens than"):
+        kv.check(routes.bind(range(tokens), range(12), range(12)))
+
+
+@pytest.mark.parametrize("field", ["heads", "layers", "share"])
+@pytest.mark.parametrize("sides", [{"prefill"}, {"decode"}, {"prefill", "decode"}])
+def test_wrong_shards_are_caught(monkeypatch, field, sides):
+    layouts = {side: Layout(tp=2, pp=2, pcp=2, block_size=size) for side, size in (("prefill", 4), ("decode", 8))}
+    shards = Layout.shards
+
+    def reversed_shards(layout, model):
+        found = shards(layout, model)
+        if layout not in [layouts[side] for side in sides]:
+            return found
+        return {
+            name: tuple(a._replace(**{field: getattr(b, field)}) for a, b in zip(ranks, ranks[::-1], strict=True))
+            for name, ranks in found.items()
+        }
+
+    monkeypatch.setattr(Layout, "shards", reversed_shards)
+    transfer = kv.plan_routes(attention(4, layers=4), **layouts).bind(range(64), range(16), range(16))
+    with pytest.raises(PlanError):
+        kv.check(transfer)

@@ -45,16 +45,19 @@ class ProcessGroupHCCL(dist.ProcessGroupGloo):
         if self.comm_name in _names_used or len(self.comm_name) >= 128:
             raise RuntimeError(f"communicator name {self.comm_name} is taken or too long")
         _names_used.add(self.comm_name)
+        self.probed = False
         communicators[self.comm_name] = self
 
     def _check(self):
         if self.comm_name not in communicators or _current_device() != self.device:
             raise RuntimeError("the group is destroyed, or belongs to another device")
 
-    def get_hccl_comm_name(self, rank):
-        calls.add(("get_hccl_comm_name", 1, ()))
+    def get_hccl_comm_name(self, rank, init_comm=True):
+        calls.add(("get_hccl_comm_name", 1, ("init_comm",)))
         self._check()
-        return self.comm_name
+        if init_comm:
+            raise RuntimeError("this call would wait for the peers, and keep the GIL meanwhile")
+        return self.comm_name if self.probed else ""
 
     def shutdown(self):
         self._check()
@@ -136,7 +139,17 @@ NPU = {
 }
 
 
+def _probe(tensor, group):
+    """The collective that builds a communicator."""
+    backend = communicators[f"group_name_{group.group_name}"]
+    backend.allreduce([tensor]).wait()
+    backend.probed = True
+
+
 def install():
+    backends = sys.modules["eeexec.devices._backends"]  # No tensor can lie on this device, so its probe is the CPU's.
+    backends.torch = SimpleNamespace(**vars(torch) | {"zeros": lambda size, device: torch.zeros(size)})
+    backends.dist = SimpleNamespace(ProcessGroup=dist.ProcessGroup, all_reduce=_probe)
     torch.utils.rename_privateuse1_backend("npu")
     npu = SimpleNamespace(**{name: _logged(name, function) for name, function in NPU.items()})
     c10d = SimpleNamespace(ProcessGroupHCCL=ProcessGroupHCCL)

@@ -85,7 +85,12 @@ class Published:
         if name in compiled:
             calls = (node for node in self.uses if isinstance(node, ast.Call))
             spelled = compiled[name] + name
-            return any(ast.unparse(c.func).endswith(spelled) and len(c.args) == positional for c in calls)
+            return any(
+                ast.unparse(c.func).endswith(spelled)
+                and len(c.args) == positional
+                and set(keywords) <= {keyword.arg for keyword in c.keywords}
+                for c in calls
+            )
         owner, _, method = name.partition(".")
         try:
             signature = _method(self.defined[owner], method) if method else _signature(self.defined[owner])

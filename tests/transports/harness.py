@@ -15,6 +15,7 @@ import torch
 
 from eeexec import PeerError
 from eeexec.kv import Cache, Receiver, Sender
+from eeexec.kv._engine import Engine
 from eeexec.transports import TRANSPORTS
 from eeplan import CacheGroup, Layout, Model, Part, kv
 from property_tests import kv_oracle
@@ -167,9 +168,17 @@ class Peer:
 
         def hooked(*args):
             real = link(*args)
-            return SimpleNamespace(close=real.close, move=lambda descriptors: (hook(), real.move(descriptors)))
+            move = real.move
+            real.move = lambda descriptors: (hook(), move(descriptors))
+            return real
 
         kind.link = hooked
+
+
+def before_stages(hook):
+    """Call `hook(step)` before this process packs or unpacks."""
+    stage = Engine.stage
+    Engine.stage = lambda engine, effect: (hook(effect.step), stage(engine, effect))
 
 
 def routes_of(prefill=1, decode=1, model=GQA):

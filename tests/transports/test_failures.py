@@ -8,14 +8,15 @@ from pathlib import Path
 
 import attrs
 
-from eeexec.kv import Cache
-from eeexec.kv._wire import Wire
 from eeplan import CacheGroup, Layout, Part, kv
+from eeplan._wire import Wire
+from eeplan.kv.exchange._protocol import Ready
 from tests.transports.harness import (
     DIRECT,
     GQA,
     ONE_SIDED,
     STAGED,
+    before_stages,
     eventually,
     fails,
     on_processes,
@@ -101,8 +102,8 @@ def test_a_sender_dies_in_the_middle(me, mode):
     """Rank 1 dies at its first copy or its second pack. The survivor's requests go on."""
     routes = kv.plan_routes(GQA, Layout(pcp=2, block_size=4), Layout(block_size=4))
     if me.process == 1:
-        packs, pack = iter([False, True]), Cache.pack
-        Cache.pack = lambda *args: _die() if next(packs) else pack(*args)
+        packs = iter([False, True])
+        before_stages(lambda step: next(packs) and _die())
         me.before_copies(_die)
     me.join(routes, staging_bytes=8 * 256, **MODES[mode])
     me.prepare(request := request_on(routes))
@@ -124,8 +125,8 @@ def test_a_receiver_dies_in_the_middle(me, mode):
     me.join(routes_of(1, 2), **MODES[mode])
     request = request_on(me.routes)
     if me.process == 2:
-        send = Wire.send
-        Wire.send = lambda wire, kind, **fields: (send(wire, kind, **fields), kind == "go" and _die())
+        feed = Wire.feed
+        Wire.feed = lambda *args: (_die() if isinstance(message, Ready) else message for message in feed(*args))
     handle = me.post("a", request.bind())
     if me.sending:
         fails(handle, "'a' failed with decode rank 1", rank=1)
@@ -257,7 +258,8 @@ def test_blocks_freed_under_a_read_never_count_as_delivered(me):
     else:
         eventually(handle.done)
         fails(handle, "cancelled", rank=0)
-        assert handle.invalid == {"kv": _blocks(request)} and handle.quarantined == {}
+        assert handle.invalid == {"kv": _blocks(request)}
+        eventually(lambda: not handle.quarantined)
         me.tell("failed")
 
 
@@ -308,8 +310,8 @@ def _freeze_peer_at_second_copy(me):
     return peer
 
 
-def _until_lanes_end():
-    eventually(lambda: all(thread.name != "eeplan-kv-lane" for thread in threading.enumerate()))
+def _until_threads_end():
+    eventually(lambda: not any(thread.name.startswith("eeplan-kv") for thread in threading.enumerate()))
 
 
 @on_processes(2, transports=ONE_SIDED, may_die=[0])
@@ -335,12 +337,12 @@ def test_a_read_from_a_frozen_sender_is_given_up_for_good(me):
 def test_a_receiver_that_was_frozen_under_a_write_lives_on(me):
     """The sender gives the write up and destroys its library. Only then does the receiver see the bytes."""
     peer = _freeze_peer_at_second_copy(me)
-    me.join(routes_of(), **({} if me.process else {"timeout": 2 * SHORT}))
+    me.join(routes_of(), push=True, **({} if me.process else {"timeout": 2 * SHORT}))
     me.move("connect", request := request_on(me.routes), timeout=100)
     fails(handle := me.post("a", request.bind(), timeout=100), "'a' failed with", rank=0)
     if me.sending:
         me.end.close()
-        _until_lanes_end()
+        _until_threads_end()
         os.kill(peer, signal.SIGCONT)
         me.open()
     eventually(lambda: not handle.quarantined)

@@ -1,67 +1,100 @@
 """Bad arguments, missing libraries, and peers that send what they should not."""
 
 import json
+import os
 import socket
 import struct
 import sys
+from contextlib import suppress
 
 import pytest
 
 from eeexec import ExecError
 from eeexec.kv import Cache, Receiver, Sender
-from eeexec.kv._wire import MAX_BYTES, VERSION, Farewell, Wire
-from eeplan import PlanError, serialize
+from eeplan import PlanError, _wire, serialize
+from eeplan._wire import MAX_BYTES, VERSION, Wire
+from eeplan.kv.exchange._protocol import Bye, Hello
 from tests.transports.harness import GQA, LONG, fails, on_processes, request_on, routes_of
 
 ROUTES = routes_of()
 
 
-def _frame(body, version=VERSION, length=None):
-    body = body if isinstance(body, bytes) else json.dumps(body).encode()
+def _frame(body=b"", version=VERSION, length=None):
     return struct.pack("!4sHI", b"EEKV", version, len(body) if length is None else length) + body
 
 
-def _hello(transport, **changes):
+def _hello(transport, profile=(), holding=(), **changes):
     cache = Cache.zeros(GQA, ROUTES.decode, 0, 1)
     values = {"model": GQA, "layout": cache.layout, "memory": cache.memory}
-    fields = {"transport": transport, "model_id": "", "card": "", "rank": 0, "pack_bytes": 4096, "min_piece": 0}
-    return {"kind": "hello", "push": True, **fields, **{k: serialize.dumps(v) for k, v in values.items()}} | changes
+    holding = {"rank": 0} | {key: serialize.dumps(value) for key, value in values.items()} | dict(holding)
+    fields = {"transport": transport, "model_id": "", "slot_bytes": 4096, "min_piece": 0, "push": True}
+    profile = fields | {"holding": holding} | dict(profile)
+    return {"kind": "Hello", "profile": profile, "card": "", "staging": 0} | changes
+
+
+UNFRAMED = [
+    (b"GET / HTTP", "does not speak eeplan's protocol"),
+    (_frame(b'{"kind": "hello"}', version=1), "format version 1 met version 2; run one eeplan release"),
+    (_frame(version=VERSION + 1), f"format version {VERSION + 1} met version {VERSION}"),
+    (_frame(length=100_000), "past the limit of 2,048"),
+    (_frame(b"{}"), "did not open with a nonce"),
+]
 
 
 def _malformed(transport):
     newer = serialize.dumps(GQA).replace('"version": 1', '"version": 2')
     return [
-        (b"GET / HTTP", "does not speak eeplan's protocol"),
-        (_frame(b"", version=VERSION + 1), f"format version {VERSION + 1} met version {VERSION}"),
-        (_frame(b"", length=MAX_BYTES + 1), "past the limit"),
-        (_frame(b"\x80\x04K\x01."), "not JSON"),  # a pickle
-        (_frame(b"[" * 50_000), "not JSON"),
-        (_frame([]), "not the expected hello"),
-        (_frame({"kind": ["hello"]}), "not the expected hello"),
-        (_frame({"kind": "landed"}), "not the expected hello"),
-        (_frame({"kind": "hello"}), "wrong fields"),
-        (_frame({"kind": "bye", "reason": "x" * 1001}), "past the limit"),
-        (_frame(_hello(transport, extra=1)), "wrong fields"),
-        (_frame(_hello(transport, rank="0")), "wrong fields"),
-        (_frame(_hello(transport, rank=1)), "rank=1 is past the limit"),
-        (_frame(_hello(transport, pack_bytes=0)), "pack_bytes=0 is too small"),
-        (_frame(_hello(transport, min_piece=-1)), "min_piece=-1 is too small"),
-        (_frame(_hello(transport, memory="{")), "not JSON"),
-        (_frame(_hello(transport, memory=serialize.dumps(GQA))), "pass a Memory"),
-        (_frame(_hello(transport, model=newer)), "newer release"),
+        (b"\x80\x04K\x01.", "not JSON"),  # a pickle
+        (b"[" * 50_000, "not JSON"),
+        ([], "of a known kind"),
+        ({"kind": ["Hello"]}, "of a known kind"),
+        ({"kind": "Done", "job": 0}, "should not say Done now"),
+        ({"kind": "Hello"}, "wrong fields"),
+        ({"kind": "Bye", "reason": "x" * 1001}, "wrong fields: reason"),
+        (_hello(transport, extra=1), "wrong fields"),
+        (_hello(transport, holding={"rank": "0"}), "wrong fields: rank"),
+        (_hello(transport, holding={"rank": 1}), "rank=1 is past the limit"),
+        (_hello(transport, profile={"slot_bytes": 0}), "slot_bytes=0 is too small"),
+        (_hello(transport, profile={"min_piece": -1}), "min_piece=-1 is too small"),
+        (_hello(transport, holding={"memory": "{"}), "not JSON"),
+        (_hello(transport, holding={"memory": serialize.dumps(GQA)}), "wrong fields: memory"),
+        (_hello(transport, holding={"model": newer}), "newer release"),
     ]
+
+
+def _converse(connection, body, *, sending):
+    """Open as an end without a secret does, say `body`, and return what the peer says until it hangs up."""
+    wire, heard = Wire(b"", os.urandom(16), sending=sending), []
+    wire._sign(body if isinstance(body, bytes) else json.dumps(body).encode())
+    connection.settimeout(LONG)
+    with suppress(ConnectionError):
+        while True:
+            connection.sendall(wire.outgoing)
+            wire.outgoing.clear()
+            if not (data := connection.recv(2**16)):
+                break
+            heard += wire.feed(data)
+    return heard
+
+
+def _drain(connection):
+    with suppress(ConnectionError):
+        return b"".join(iter(lambda: connection.recv(2**16), b""))
 
 
 @on_processes(2)
 def test_a_sender_refuses_malformed_hellos_and_serves_on(me):
     me.join(ROUTES)
-    for data, words in [] if me.sending else _malformed(me.transport):
+    for body, words in [] if me.sending else _malformed(me.transport):
+        with socket.create_connection(tuple(me.senders[0]), LONG) as connection:
+            (bye,) = _converse(connection, body, sending=False)
+            assert isinstance(bye, Bye) and words in bye.reason
+    for data, _ in [] if me.sending else UNFRAMED:
         with socket.create_connection(tuple(me.senders[0]), LONG) as connection:
             connection.sendall(data)
-            with pytest.raises(Farewell, match=words):
-                Wire(connection, LONG).receive()
+            assert _drain(connection).startswith(_frame(length=17))  # An older peer reads our version here.
     with socket.create_connection(tuple(me.senders[0]), LONG) as silent:
-        silent.sendall(_frame(b"{", length=100))
+        silent.sendall(_frame(b"N", length=17))
         me.move("sound", request_on(ROUTES))
 
 
@@ -72,14 +105,17 @@ def test_a_receiver_refuses_malformed_hellos(me):
     if me.sending:
         with socket.create_server(("127.0.0.1", 0)) as listener:
             me.tell("address", listener.getsockname())
-            for data, _ in cases:
+            for body, _ in cases:
                 with listener.accept()[0] as connection:
-                    Wire(connection, LONG).receive("hello")
+                    assert all(isinstance(each, Hello | Bye) for each in _converse(connection, body, sending=True))
+            for data, _ in UNFRAMED:
+                with listener.accept()[0] as connection:
                     connection.sendall(data)
+                    _drain(connection)
         return
     me.open()
     me.senders = [me.hear("address")]
-    for _, words in cases:
+    for _, words in cases + UNFRAMED:
         fails(me.post("a", request_on(ROUTES).bind()), words, rank=0)
     me.verify()
 
@@ -87,26 +123,89 @@ def test_a_receiver_refuses_malformed_hellos(me):
 @on_processes(2)
 def test_a_message_spoilt_after_the_handshake_fails_one_request(me):
     me.join(ROUTES, push=True)
-    request, send, spoil = request_on(ROUTES), Wire.send, {}
-    Wire.send = lambda wire, kind, **fields: send(wire, kind, **fields | spoil.pop(kind, {}))
-    for number, (kind, changes, words) in enumerate(
-        [
-            ("want", {"name": "x" * 2000}, "malformed"),
-            ("want", {"digest": 7}, "wrong fields"),
-            ("want", {"transfer": "[]"}, "has no .format."),
-            ("want", {"transfer": serialize.dumps(GQA)}, "pass a Transfer"),
-            ("go", {"job": -1}, "for another job"),
-            ("ready", {"slot": None}, "wrong fields"),
-        ]
-    ):
-        if me.sending == (kind == "ready"):
+    request, plain, spoil = request_on(ROUTES), _wire._plain, {}
+    _wire._plain = lambda message: plain(message) | spoil.pop(type(message).__name__, {})
+    cases = [
+        ("Want", {"name": "x" * 2000}, "malformed"),
+        ("Want", {"digest": 7}, "wrong fields"),
+        ("Want", {"transfer": "[]"}, "has no .format."),
+        ("Want", {"transfer": serialize.dumps(GQA)}, "pass a Transfer"),
+        ("Ready", {"slot": None}, "wrong fields"),
+        ("Ready", {"slot": 8}, "has no slot 8"),
+        ("Ready", {"step": 1}, "a pack that the job does not have"),
+        ("Ready", {"size": 2**40}, "a pack that the job does not have"),
+        *([("Go", {"slot": -1}, "has no slot -1")] if me.transport != "torch" else []),
+    ]
+    for number, (kind, changes, words) in enumerate(cases):
+        if me.sending == (kind == "Ready"):
             spoil[kind] = changes
         me.meet(f"armed {number}")
         handle = me.post(str(number), request.bind(), held=True)
         if not me.sending:
-            fails(handle, f"{words}|Connection|connection", rank=0)
+            fails(handle, words, rank=0)
         me.meet(f"failed {number}")
         me.move(f"sound {number}", request)
+
+
+def _pair():
+    """A sender's and a receiver's wire, which have opened."""
+    ends = Wire(b"s", os.urandom(16), sending=True), Wire(b"s", os.urandom(16), sending=False)
+    for source, target in (ends, ends[::-1], ends):
+        assert not list(target.feed(_take(source)))
+    return ends
+
+
+def _take(wire):
+    data = bytes(wire.outgoing)
+    wire.outgoing.clear()
+    return data
+
+
+@pytest.mark.parametrize("fault", ["altered", "replayed", "reordered", "reflected", "from another connection"])
+def test_only_the_next_frame_of_this_connection_is_accepted(fault):
+    (sender, receiver), (_, stranger) = _pair(), _pair()
+    frames = []
+    for wire in (receiver, receiver, sender, stranger):
+        wire.send(Bye("so long"))
+        frames.append(_take(wire))
+    if fault == "replayed":
+        assert list(sender.feed(frames[0])) == [Bye("so long")]
+    wrong = {"altered": frames[0].replace(b"long", b"lang"), "replayed": frames[0], "reordered": frames[1]}
+    wrong |= {"reflected": frames[2], "from another connection": frames[3]}
+    with pytest.raises(PlanError, match="does not have our secret"):
+        list(sender.feed(wrong[fault]))
+
+
+def test_a_frame_has_a_limit_after_the_secret_is_shown_too():
+    with pytest.raises(PlanError, match="past the limit of 67,108,864"):
+        list(_pair()[0].feed(_frame(length=MAX_BYTES + 1)))
+
+
+@on_processes(2)
+def test_a_peer_without_the_secret_can_neither_read_nor_fail_a_request(me):
+    me.take_place(ROUTES)
+    me.prepare(request := request_on(ROUTES))
+    me.open(secret="open sesame")
+    me.introduce("first")
+    if me.sending:
+        hold = me.post("a", None, held=True)
+    else:
+        me.end.close()
+        for secret in (None, "open barley", b"open sesam"):
+            with me.open(secret=secret):
+                fails(me.post("a", request.bind(), held=True), "give both ends the same secret", rank=0)
+                me.post("a", request.bind(), held=True).cancel()
+        me.verify()
+    me.meet("refused")
+    if me.sending:
+        assert not hold.done() and me.end.stats.failures == {}
+    me.meet("looked")
+    if me.sending:
+        hold.wait()
+    else:
+        me.open(secret=b"open sesame")
+        me.post("a", request.bind(), held=True).wait()
+        me.verify(request)
 
 
 @pytest.mark.parametrize("end", [Sender, Receiver])
@@ -129,6 +228,9 @@ def test_a_missing_library_gives_the_install_command(monkeypatch, end, transport
         (Sender, {"port": 70_000}, "65,535 or less"),
         (Sender, {"timeout": float("inf")}, "not a deadline"),
         (Sender, {"staging_bytes": 100}, "use 512 or more"),
+        (Sender, {"secret": ""}, "secret is empty"),
+        (Receiver, {"secret": 1234}, "secret is empty or not text"),
+        (Receiver, {"idle_timeout": 0}, "not a deadline"),
         (Receiver, {"model_id": 7}, "pass a str"),
         (Receiver, {"push": "yes"}, "pass a bool"),
         (Receiver, {"min_piece": -1}, "use 0 or more"),

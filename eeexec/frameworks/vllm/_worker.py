@@ -10,7 +10,7 @@ from eeexec.frameworks._interface import need, reading
 from eeexec.frameworks.vllm._caches import gather, translate
 from eeexec.frameworks.vllm._messages import Fetch, Instance, Orders, log
 from eeexec.kv import Handle, Receiver, Sender
-from eeexec.kv._station import STAGING_BYTES
+from eeexec.kv._ends import STAGING_BYTES
 from eeplan import PlanError, kv
 from eeplan._values import deadline, instance, one_of, within
 

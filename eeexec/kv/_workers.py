@@ -1,0 +1,103 @@
+"""Threads for the calls that block. They follow the calls in progress, not the peers."""
+
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
+from typing import Any
+
+_AT_ONCE = 10  # threads, apart from those that are stuck on a silent peer
+_STUCK_SECONDS = 0.1
+_KEPT = 3  # threads that stay when there is nothing to do
+_LINGER_SECONDS = 1.0
+
+Task = Callable[[], Any]
+
+
+class _Worker:
+    def __init__(self, work: Callable[["_Worker"], None]) -> None:
+        self.inbox: queue.SimpleQueue[Hashable] = queue.SimpleQueue()  # None ends it.
+        self.since = 0.0
+        self.thread = threading.Thread(target=work, args=(self,), name="eeplan-kv-worker", daemon=True)
+
+
+class Workers:
+    """Tasks with one key run in order, and each result is given to `report`. Threads run inside `context()`."""
+
+    def __init__(self, context: Callable[[], AbstractContextManager[Any]], report: Callable[[Any], None]) -> None:
+        self._context, self._report = context, report
+        self._lock = threading.Lock()
+        self._tasks: dict[Hashable, deque[Task]] = {}
+        self._runnable: deque[Hashable] = deque()
+        self._workers: set[_Worker] = set()
+        self._idle: list[_Worker] = []
+        self._closed = False
+
+    def submit(self, key: Hashable, task: Task) -> None:
+        with self._lock:
+            if key not in self._tasks:
+                self._runnable.append(key)
+            self._tasks.setdefault(key, deque()).append(task)
+            self._assign()
+
+    def review(self) -> None:
+        """Call it now and then: it replaces threads that are stuck, and ends those that are spare."""
+        with self._lock:
+            self._assign()
+            while len(self._idle) > _KEPT and time.monotonic() > self._idle[0].since + _LINGER_SECONDS:
+                self._dismiss(self._idle[0])
+
+    def close(self, timeout: float) -> None:
+        """Threads end once they have nothing left to do. Wait for that, unless one is stuck."""
+        deadline = time.monotonic() + timeout
+        with self._lock:
+            self._closed = True
+            threads = [worker.thread for worker in self._workers]
+            self._assign()
+        for thread in threads:
+            thread.join(max(deadline - time.monotonic(), 0))
+
+    def _dismiss(self, worker: _Worker) -> None:
+        self._idle.remove(worker)
+        self._workers.remove(worker)
+        worker.inbox.put(None)
+
+    def _assign(self) -> None:
+        now = time.monotonic()
+        while self._runnable and (self._idle or self._hire(now)):
+            worker = self._idle.pop()
+            worker.since = now
+            worker.inbox.put(self._runnable.popleft())
+        while self._closed and self._idle and not self._tasks:
+            self._dismiss(self._idle[0])
+
+    def _hire(self, now: float) -> bool:
+        if sum(now < worker.since + _STUCK_SECONDS for worker in self._workers) >= _AT_ONCE:
+            return False
+        worker = _Worker(self._work)
+        try:
+            worker.thread.start()
+        except RuntimeError:  # Out of threads, for now.
+            return False
+        self._workers.add(worker)
+        self._idle.append(worker)
+        return True
+
+    def _work(self, worker: _Worker) -> None:
+        with self._context():
+            while (key := worker.inbox.get()) is not None:
+                result = self._tasks[key][0]()
+                with self._lock:  # It is idle already, so that what follows from its result needs no other thread.
+                    worker.since = time.monotonic()
+                    self._idle.append(worker)
+                if result is not None:
+                    self._report(result)
+                with self._lock:
+                    self._tasks[key].popleft()
+                    if self._tasks[key]:
+                        self._runnable.appendleft(key)
+                    else:
+                        del self._tasks[key]
+                    self._assign()

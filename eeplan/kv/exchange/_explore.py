@@ -1,0 +1,143 @@
+"""A search of everything that can happen to a small exchange."""
+
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+
+from eeplan._search import Search
+from eeplan._values import one_of, whole
+from eeplan.errors import PlanError
+from eeplan.kv.exchange import _protocol as p
+from eeplan.kv.exchange._cluster import Cluster
+from eeplan.kv.exchange._machine import advance as real_advance
+from eeplan.kv.exchange._scenarios import CASES, COPIES, SCENARIOS
+from eeplan.kv.exchange._system import Kind, Move, System
+from eeplan.views import Record, Shown, Table
+from eeplan.views._text import plural
+
+Trace = tuple[tuple[int, str, str, str], ...]  # (step, actor, event, effects)
+
+
+@attrs.frozen
+class Violation:
+    """A broken property, with a shortest run that breaks it."""
+
+    kind: str
+    message: str
+    trace: Trace = attrs.field(repr=False)
+
+    def records(self) -> list[Record]:
+        return _records(self.trace)
+
+    def __str__(self) -> str:
+        return str(Table.of(self.records(), f"{self.kind}: {self.message}", limit=None))
+
+
+@attrs.frozen
+class Exploration(Shown):
+    """What a search found. It stops at the first violation. `example` is a shortest run without a fault."""
+
+    scenario: str
+    copy: str
+    faults: int
+    states: int
+    transitions: int
+    violations: tuple[Violation, ...]
+    example: Trace = attrs.field(repr=False)
+
+    def records(self) -> list[Record]:
+        """The counterexample, or `example` if there is none."""
+        return self.violations[0].records() if self.violations else _records(self.example)
+
+    def _headline(self) -> str:
+        found = "; ".join(f"{v.kind}: {v.message}" for v in self.violations) or "no violation"
+        return (
+            f"{self.scenario}, {self.copy}, with up to {plural(self.faults, 'fault')}: "
+            f"{self.states:,} states, {self.transitions:,} transitions, {found}"
+        )
+
+    def __str__(self) -> str:
+        return "\n\n".join([self._headline(), *map(str, self.violations)])
+
+
+def explore(
+    scenario: str,
+    copy: str = "write",
+    *,
+    faults: int = 1,
+    max_states: int = 3_000_000,
+    advance: Callable[[Any, Any], Any] | None = None,
+) -> Exploration:
+    """Search every run of one of `SCENARIOS`, copied in one of the ways in `COPIES`, with up to `faults` faults.
+
+    Pass `advance` to check a changed protocol. A search that outgrows `max_states` proves nothing, and raises
+    `PlanError`.
+    """
+    scenario, copy = one_of("scenario", scenario, SCENARIOS), one_of("copy", copy, COPIES)
+    faults = whole("faults", faults, 0, 4)
+    if advance is not None and not callable(advance):
+        raise PlanError(f"advance={advance!r} is not a function; pass one like exchange.advance")
+    system = System(CASES[scenario], copy, advance or real_advance)
+    search = Search(system, system.start(faults))
+    faultless_ends = []
+
+    def judge(cluster: Cluster, moves: Any) -> tuple[str, str] | None:
+        if cluster.faults == faults and all(move.kind is not Kind.CERTAIN for move in moves):
+            faultless_ends.append(search.numbers[cluster])
+        return system.judge(cluster, moves)
+
+    def trace(path: list[int]) -> Trace:
+        steps = enumerate(search.steps(path), 1)
+        return tuple((n, *entry) for n, (cluster, move) in steps for entry in entries(system, cluster, move))
+
+    violations: tuple[Violation, ...] = ()
+    if broken := search.run(judge, whole("max_states", max_states, 1)):
+        violations = (Violation(broken.kind, broken.message, trace(broken.path)),)
+    example = trace(search.path(min(faultless_ends, default=0)))
+    return Exploration(scenario, copy, faults, len(search.states), search.transitions, violations, example)
+
+
+def entries(system: System, cluster: Cluster, move: Move) -> list[tuple[str, str, str]]:
+    """(actor, event, effects) for a move, and for each event of it that has an effect worth showing."""
+    label = system.properties.label
+    found = [(label(move.node), move.verb, "")] if move.kind in (Kind.FAULT, Kind.OPTIONAL) else []
+    for number, (node, event, effects) in enumerate(system.play(cluster, move).log):
+        shown = [describe(effect) for effect in effects if not isinstance(effect, p.Arm | p.Progress)]
+        if shown or number == 0:
+            found.append((label(node), describe(event), ", ".join(shown)))
+    return found
+
+
+def describe(value: p.Event | p.Effect | p.Message) -> str:
+    """An event, an effect or a message in a few words."""
+    kind = type(value).__name__
+    match value:
+        case p.Received(_, message):
+            return f"hears {describe(message)}"
+        case p.Send(_, message):
+            return f"say {describe(message)}"
+        case p.Offered() | p.Asked():
+            return f"posts {value.name!r} as use {value.use}"
+        case p.Want() | p.Decline() | p.Renew():
+            return f"{kind} {value.name!r}"
+        case p.Landed(number, sound):
+            return f"Landed {number}" if sound else f"Landed {number} spoilt"
+        case p.Ready() | p.Go():
+            return f"{kind} {value.pack}"
+        case p.Stage() | p.Move():
+            return f"{kind.lower()} {value.pack.number} in slot {value.slot}"
+        case p.Staged() | p.Moved():
+            return f"{kind.lower()} {value.pack.number}" + (" in vain" if value.error else "")
+        case p.End(use, failure, _, quarantined):
+            outcome = f"fail use {use} ({failure.cause})" if failure else f"complete use {use}"
+            return f"{outcome} with a quarantine" if quarantined else outcome
+        case p.Expired(timer):
+            return f"{timer.clock} {timer.number} runs out"
+        case p.Hello() | p.Done() | p.Stop() | p.Bye():
+            return kind
+    return kind.lower()
+
+
+def _records(trace: Trace) -> list[Record]:
+    return [dict(zip(("step", "actor", "event", "effects"), entry, strict=True)) for entry in trace]

@@ -67,6 +67,12 @@ def bare_library(me, group, name, stack):
             pieces = [flat[offset : offset + size] for offset in offsets.tolist()]
             for work in [post(piece, group=group.process_group, **peer) for piece in pieces]:
                 work.wait()
+        elif name == "mooncake" and me.rank == 0:  # Our link checks whom it reaches, and the bare library does not.
+            host, port, *_ = json.loads(cards[DECODE][0])
+            for batch in np.array_split(offsets, -(-len(offsets) // 256)):
+                ends = [(cards[rank][1] + batch).tolist() for rank in (0, DECODE)]
+                if transport.engine.batch_transfer_sync_write(f"{host}:{port}", *ends, [size] * len(batch)):
+                    raise RuntimeError("Mooncake could not write")
         elif me.rank == 0:
             link.move(kv.Descriptors(cards[0][1] + offsets, cards[DECODE][1] + offsets, np.full(len(offsets), size)))
 

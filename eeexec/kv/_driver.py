@@ -55,7 +55,7 @@ class Driver:
         self._holds: set[int] = set()
         self._notices: set[int] = set()
         self._ends: list[p.End | p.Release] = []
-        self._stats = Stats(requests=0, bytes=0, seconds=0.0, failures={}, in_progress=0, held=0, peers=0)
+        self._stats = Stats()
         self._watcher = threading.Thread(target=self._watch, name="eeplan-kv", daemon=True)
         try:
             self.register()

@@ -78,11 +78,8 @@ class Engine:
         """Pack or unpack, and wait for the device to finish: engines and peers know nothing of streams."""
         arenas = self._cache._arenas
         copy = arenas.gather if self._sending else arenas.scatter
-        offset = effect.slot * self._profile.slot_bytes
-        for section in effect.step.sections:
-            for rows in section.rows("src" if self._sending else "dst"):
-                copy(rows, self._staging, offset)
-            offset += section.leg.total_bytes
+        for rows in effect.step.rows("src" if self._sending else "dst"):
+            copy(rows, self._staging, effect.slot * self._profile.slot_bytes)
         if not self._staging.is_cpu:
             torch.get_device_module(self._cache.device).current_stream().synchronize()
 

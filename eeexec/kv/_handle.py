@@ -21,13 +21,13 @@ log.addHandler(logging.NullHandler())  # A handle reports its own failure.
 class Stats:
     """One end's counters since it was made, and what it has in hand now."""
 
-    requests: int  # that succeeded
-    bytes: int  # moved for them
-    seconds: float  # from posting each to its end, summed
-    failures: Mapping[str, int]  # by cause
-    in_progress: int
-    held: int  # holds among those
-    peers: int  # connections
+    requests: int = 0  # that succeeded
+    bytes: int = 0  # moved for them
+    seconds: float = 0.0  # from posting each to its end, summed
+    failures: Mapping[str, int] = attrs.field(factory=dict)  # by cause
+    in_progress: int = 0
+    held: int = 0  # holds among those
+    peers: int = 0  # connections
 
 
 @attrs.define

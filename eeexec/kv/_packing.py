@@ -14,6 +14,7 @@ from eeplan.kv._rows import Rows, Table
 # Indexed copies cost by the element, so bytes are viewed as the widest type that they are aligned for.
 _WORDS = {16: torch.complex128, 8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
 _MAX_ARRAY_BYTES = 2**62  # numpy counts overlapping rows in full
+_BY_NUMPY = ("cpu",)  # It copies an opaque item whole, where torch goes word by word.
 _ONE_ADDRESS_SPACE = ("cpu", "cuda")
 
 
@@ -42,7 +43,7 @@ class Arenas:
 
     def gather(self, rows: Rows, buffer: torch.Tensor, offset: int = 0) -> None:
         """Copy `rows` into the pack that starts `offset` bytes into `buffer`."""
-        if self._device.type == "cpu":
+        if self._device.type in _BY_NUMPY:
             _on_cpu(rows, buffer.data_ptr() + offset, gather=True)
             return
         for cache, cache_index, pack, pack_index in self._flat_copies(rows, buffer, offset):
@@ -52,7 +53,7 @@ class Arenas:
                 pack.index_copy_(0, pack_index, cache.index_select(0, cache_index))
 
     def scatter(self, rows: Rows, buffer: torch.Tensor, offset: int = 0) -> None:
-        if self._device.type == "cpu":
+        if self._device.type in _BY_NUMPY:
             _on_cpu(rows, buffer.data_ptr() + offset, gather=False)
             return
         for cache, cache_index, pack, pack_index in self._flat_copies(rows, buffer, offset):

@@ -21,6 +21,7 @@ from eeplan.kv import Descriptors
 
 _INSTALL = "pip install nixl (without CUDA: pip install --no-deps nixl nixl-cu12)"
 _NAP_MICROSECONDS = 10_000  # Traffic wakes the progress thread sooner.
+_UNUSED_PEERS = 1024
 _UCX = {"engine_config": "USE_MT_MUTEX=y"}  # Lanes share a worker with that thread, and would spin on its lock.
 
 
@@ -36,6 +37,7 @@ class Nixl:
         self.sending, self.timeout = setup.sending, setup.timeout
         self.place = device.type == "cuda", device.index or 0
         self.peers: Counter[str] = Counter()  # A peer's new link may open before its old one has closed.
+        self.unused: dict[str, None] = {}  # peers with no link, oldest first
         self.lock = threading.Lock()
         config = api.nixlAgentConfig()
         config.useProgThread, config.pthrDelay = True, _NAP_MICROSECONDS
@@ -68,6 +70,7 @@ class _Remote:
         self._owner, self._place = owner, (bool(cuda), whole("the peer's device", index))
         self._metadata = base64.b64decode(metadata, validate=True)
         self._name: str | None = None
+        self._sound = True
 
     def _list(self, place: tuple[bool, int], addresses: Ints, lengths: Ints) -> Any:
         api, rows = self._owner.api, np.column_stack([addresses, lengths, np.full_like(lengths, place[1])])
@@ -79,11 +82,13 @@ class _Remote:
         with owner.lock:
             self._name = owner.agent.loadRemoteMD(self._metadata)
             owner.peers[self._name] += 1
+            owner.unused.pop(self._name, None)
 
     def move(self, descriptors: Descriptors) -> None:
         owner, api = self._owner, self._owner.api
         if self._name is None:
             self.connect()
+        self._sound = False
         here, there = (descriptors.src, descriptors.dst) if owner.sending else (descriptors.dst, descriptors.src)
         request = owner.agent.createXferReq(
             api.NIXL_WRITE if owner.sending else api.NIXL_READ,
@@ -98,12 +103,19 @@ class _Remote:
             poll(lambda: owner.agent.getXferStatus(request) == api.NIXL_SUCCESS, owner.timeout)
         finally:
             owner.agent.releaseXferReq(request)  # This does not stop a copy that UCX has begun.
+        self._sound = True
 
     def close(self) -> None:
+        """Over TCP, forgetting a live peer and meeting it again leaks a socket. So a sound endpoint is kept a while."""
         owner = self._owner
         if self._name is None:
             return
         with owner.lock:
             owner.peers -= Counter([self._name])
-            if self._name not in owner.peers:
-                owner.agent.invalidateRemoteMD(self._name)
+            if self._name in owner.peers:
+                return
+            owner.unused[self._name] = None
+            if not self._sound or len(owner.unused) > _UNUSED_PEERS:
+                name = next(iter(owner.unused)) if self._sound else self._name
+                del owner.unused[name]
+                owner.agent.invalidateRemoteMD(name)

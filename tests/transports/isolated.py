@@ -90,6 +90,15 @@ def run(transport, function, size, *args, timeout=120, **options):
     return results
 
 
+def crowd_ports(count):
+    """Give this process's Mooncake engines only `count` ports, which are free again as soon as they close."""
+    if [name for _, name in socket.if_nameindex() if _interface(0x8913, name) & 1] != ["lo"]:
+        raise RuntimeError("this is not a network namespace of our own")
+    Path("/proc/sys/net/ipv4/tcp_max_tw_buckets").write_text("0")
+    Path("/proc/sys/net/ipv4/tcp_fin_timeout").write_text("1")
+    os.environ.update(MC_MIN_RPC_PORT="18000", MC_MAX_RPC_PORT=str(18000 + count - 1))
+
+
 def _interface(request, name, flags=0):
     with socket.socket() as control:
         return fcntl.ioctl(control, request, struct.pack("16sH22x", name.encode(), flags))[16]

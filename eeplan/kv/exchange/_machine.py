@@ -163,7 +163,7 @@ class Machine:
         if len(self.connections) >= self.settings.keep_peers:
             idle = {number for number, other in self.connections.items() if other.watch is Watch.IDLE}
             if unneeded := idle - self._touched.keys():
-                self._drop(min(unneeded), "")
+                self._evict(min(unneeded))
         self.connections = self.connections.set(peer, connection)
         self._touch(peer)
 
@@ -195,6 +195,9 @@ class Machine:
         if not 0 <= slot < self.settings.slots:
             raise PlanError(f"the peer broke the protocol: it has no slot {slot}")
         return self.connections[peer].staging + slot * theirs.slot_bytes
+
+    def _evict(self, peer: int) -> None:
+        self._drop(peer, "")
 
     def _drop(self, peer: int, reason: str) -> None:
         """Hang up. An empty reason is an eviction."""
@@ -247,7 +250,7 @@ class Machine:
         elif watch is Watch.RESTING and len(self.connections) <= self.settings.keep_peers:
             self._arm(peer, Watch.IDLE, idle_timeout - min(REST_SECONDS, idle_timeout / 2))
         else:
-            self._drop(peer, "")
+            self._evict(peer)
 
 
 State = TypeVar("State", bound=Machine)

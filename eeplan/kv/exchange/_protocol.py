@@ -149,7 +149,7 @@ class Stop:
 
 @attrs.frozen
 class Bye:
-    """I am hanging up. With no reason I was merely idle, and a receiver with jobs dials again."""
+    """I am hanging up. No reason means idleness: a sender agrees, and a receiver with jobs dials again."""
 
     reason: str
 

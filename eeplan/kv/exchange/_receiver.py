@@ -303,12 +303,24 @@ class ReceiverState(Inflow):
     def _bye(self, peer: int, bye: p.Bye) -> None:
         self._drop(peer, bye.reason)
 
+    def _evict(self, peer: int) -> None:
+        """Let the sender hang up. If our link closed first, a copy might fail it before it had read our last Done."""
+        self._stop_using(peer)
+        self._update(peer, ready=False)
+        self._touch(peer)
+        self._do(p.Send(peer, p.Bye("")))
+
+    def _stop_using(self, peer: int) -> None:
+        sender = self.sources[peer].rank, self.sources[peer].address
+        if self.peers.get(sender) == peer:
+            self.peers = self.peers.without(sender)
+
     def _abandon(self, peer: int, reason: str) -> None:
         """Without a reason, the sender evicted us as our Want was on its way: ask again on a new connection."""
         source = self.sources[peer]
         jobs = self._jobs_of(peer)
         self._drop_packs(peer)
-        self.peers = self.peers.without((source.rank, source.address))
+        self._stop_using(peer)
         for job in jobs:
             if reason:
                 self._fail_job(job, p.Cause.CONNECTION, reason)

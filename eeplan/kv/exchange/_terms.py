@@ -11,9 +11,10 @@ import numpy as np
 from eeplan._values import within
 from eeplan.errors import PlanError
 from eeplan.kv._descriptors import Descriptors
-from eeplan.kv._holding import Holding, difference
+from eeplan.kv._holding import Holding, Side, difference
 from eeplan.kv._leg import Leg
 from eeplan.kv._routes import Routes
+from eeplan.kv._rows import Rows
 from eeplan.kv._sections import Section, plan_sections
 
 
@@ -41,6 +42,15 @@ class Step(NamedTuple):
     sections: tuple[Section, ...]
     size: int
     in_place: bool
+
+    def rows(self, side: Side) -> list[Rows]:
+        """The copies between one side's cache and the pack, in which the sections follow each other."""
+        copies = []
+        offset = 0
+        for section in self.sections:
+            copies += [Rows(cache, pack.shifted(offset)) for cache, pack in section.rows(side)]
+            offset += section.leg.total_bytes
+        return copies
 
     def descriptors(self) -> Descriptors:
         each = [section.descriptors() for section in self.sections]

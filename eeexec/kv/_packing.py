@@ -99,23 +99,21 @@ class Arenas:
 
 
 def _on_cpu(rows: Rows, pack_address: int, *, gather: bool) -> None:
-    shape, step = rows.cache.shape, rows.cache.step
-    if (
-        len(rows.cache.starts) > 1
-        and (rows.cache.stop - rows.cache.first) // step * math.prod(shape) > _MAX_ARRAY_BYTES
-    ):
+    step = rows.cache.step
+    count = (rows.cache.stop - rows.cache.first) // step
+    if len(rows.cache.starts) > 1 and count * rows.cache.row_bytes > _MAX_ARRAY_BYTES:
         for number in range(len(rows.cache.starts)):
             _on_cpu(rows.of_buffers([number]), pack_address, gather=gather)
         return
     pack = rows.pack.shifted(pack_address)
     cache, index = _overlapping_rows(rows.cache, step)
     if pack.is_in_order:
-        packed, pack_index = _array(pack, len(index), math.prod(shape)), None
+        packed, pack_index = _array(pack, len(index), pack.row_bytes), None
     else:
         packed, pack_index = _overlapping_rows(pack, pack.step)
     if not gather:
         cache[index] = packed if pack_index is None else packed[pack_index]
-    elif pack_index is None and shape[:2] == (1, 1):  # numpy would gather into a new array, and then copy that.
+    elif pack_index is None and not pack.shape:  # numpy would gather into a new array, and then copy that.
         torch.index_select(_bytes(cache), 0, torch.from_numpy(index), out=_bytes(packed))
     else:
         packed[... if pack_index is None else pack_index] = cache[index]
@@ -129,10 +127,8 @@ def _overlapping_rows(table: Table, step: int) -> tuple[np.ndarray[Any, Any], In
 
 def _array(table: Table, count: int, step: int) -> np.ndarray[Any, Any]:
     """`count` rows of opaque items. `tensor.numpy()` would forbid ever freeing the storage in place."""
-    tokens, heads, size = table.shape
-    layout = {"shape": (count, tokens, heads), "strides": (step, *table.strides), "typestr": f"|V{size}"}
-    array = np.asarray(SimpleNamespace(__array_interface__=layout | {"data": (table.first, False), "version": 3}))
-    return array[:, 0, 0] if tokens == heads == 1 else array
+    layout = {"shape": (count, *table.shape), "strides": (step, *table.strides), "typestr": f"|V{table.size}"}
+    return np.asarray(SimpleNamespace(__array_interface__=layout | {"data": (table.first, False), "version": 3}))
 
 
 def _bytes(rows: np.ndarray[Any, Any]) -> torch.Tensor:

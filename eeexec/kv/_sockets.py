@@ -1,5 +1,6 @@
 """The control connections: non-blocking sockets, which one thread watches. The caller holds a lock for the rest."""
 
+import ctypes
 import errno
 import itertools
 import os
@@ -9,13 +10,25 @@ import selectors
 import socket
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from eeexec.errors import ExecError
 from eeplan._wire import NONCE_BYTES, Wire, refusal
 from eeplan.kv.exchange import _protocol as p
 
 _HEADROOM = 32  # descriptors left to the rest of the process; gloo and UCX abort it when they run out
+_CHUNK = 2**16  # bytes
+
+# `socket.send` and `recv` give up the GIL, and beside a busy thread wait a switch interval to get it back. These
+# sockets never block, so libc is called in the way that keeps it.
+_libc = ctypes.PyDLL(None, use_errno=True)
+
+
+def _keeping_the_gil(call: Any, connection: socket.socket, data: Any, size: int) -> int:
+    count: int = call(connection.fileno(), data, ctypes.c_size_t(size), 0)
+    if count < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return count
 
 
 def need_descriptors(count: int) -> None:
@@ -43,6 +56,7 @@ class Sockets:
         self._selector = selectors.DefaultSelector()
         self._connections: dict[int, _Connection] = {}
         self._unflushed: set[int] = set()
+        self._inbox = ctypes.create_string_buffer(_CHUNK)
         self._numbers = itertools.count()
         self._spare = socket.socket()  # so that a newcomer can be refused when none is left
         if listener is not None:
@@ -103,7 +117,7 @@ class Sockets:
     def _read(self, peer: int) -> None:
         connection, wire = self._connections[peer]
         try:
-            data = connection.recv(2**16)
+            data = ctypes.string_at(self._inbox, _keeping_the_gil(_libc.recv, connection, self._inbox, _CHUNK))
         except BlockingIOError:
             return
         except ConnectionError:
@@ -117,8 +131,9 @@ class Sockets:
         if peer not in self._connections or not self._connections[peer].wire.outgoing:
             return
         connection, wire = self._connections[peer]
+        chunk = bytes(wire.outgoing[: 16 * _CHUNK])
         try:
-            del wire.outgoing[: connection.send(wire.outgoing)]
+            del wire.outgoing[: _keeping_the_gil(_libc.send, connection, chunk, len(chunk))]
         except BlockingIOError:
             pass
         except OSError:  # The next read says why, after any last words from the peer.

@@ -7,7 +7,7 @@ the same strides have rows of the same shape, so one table of addresses lists al
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,11 +18,16 @@ from eeplan.kv._memory import Memory, by_layer
 
 
 class Table(NamedTuple):
-    """Rows of `shape` = (tokens, heads, bytes) that start at `starts[buffer, row]`. Strides are in bytes."""
+    """Rows that start at `starts[buffer, row]`. A row is runs of `size` bytes, on axes with `shape` and `strides`."""
 
     starts: Ints
-    shape: tuple[int, int, int]
-    strides: tuple[int, int]
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in bytes
+    size: int
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape) * self.size
 
     @property
     def first(self) -> int:
@@ -34,35 +39,30 @@ class Table(NamedTuple):
 
     @property
     def _row_extent(self) -> int:
-        tokens, heads, size = self.shape
-        return (tokens - 1) * self.strides[0] + (heads - 1) * self.strides[1] + size
+        return sum((count - 1) * stride for count, stride in zip(self.shape, self.strides, strict=True)) + self.size
 
     @property
     def step(self) -> int:
         """What all the distances between rows are multiples of."""
         starts = self.starts
-        return int(np.gcd.reduce(np.concatenate([starts[:, 0], starts[0]]) - starts[0, 0])) or self.shape[2]
+        return int(np.gcd.reduce(np.concatenate([starts[:, 0], starts[0]]) - starts[0, 0])) or self.size
 
     @property
     def width(self) -> int:
         """The longest unit of which all its bytes are whole ones, counted from `first`."""
-        strides = [stride for stride, count in zip(self.strides, self.shape, strict=False) if count > 1]
-        return math.gcd(self.shape[2], self.step, *strides)
+        return math.gcd(self.size, self.step, *self.strides)
 
     @property
     def is_in_order(self) -> bool:
         """Whether the rows of a pack fill a stretch of it, one after another. There, starts only ever rise."""
-        row_bytes = math.prod(self.shape)
         span = int(self.starts[-1, -1] - self.starts[0, 0])
-        return self._row_extent == row_bytes and span == (self.starts.size - 1) * row_bytes
+        return self._row_extent == self.row_bytes and span == (self.starts.size - 1) * self.row_bytes
 
     def units(self, width: int) -> tuple[Ints, Ints]:
         """In units of `width` bytes: where each row starts, counted from `first`, and where its units lie in it."""
-        tokens, heads, size = self.shape
-        cells = np.add.outer(np.arange(tokens) * self.strides[0], np.arange(heads) * self.strides[1])
-        return (self.starts.ravel() - self.first) // width, np.add.outer(
-            cells, np.arange(0, size, width)
-        ).ravel() // width
+        axes = [np.arange(count) * stride for count, stride in zip(self.shape, self.strides, strict=True)]
+        within_row = functools.reduce(np.add.outer, [*axes, np.arange(0, self.size, width)])
+        return (self.starts.ravel() - self.first) // width, within_row.ravel() // width
 
     def shifted(self, by: int) -> "Table":
         return self._replace(starts=self.starts + by)
@@ -79,7 +79,7 @@ class Rows(NamedTuple):
 
 
 class _Geometry(NamedTuple):
-    """What the buffers of one copy share. Each has `size` bytes of a part that is `part_bytes` long."""
+    """What the buffers of one copy share. Each has `runs` runs of `size` bytes, of a part that is `part_bytes` long."""
 
     block_size: int
     block_stride: int
@@ -87,6 +87,21 @@ class _Geometry(NamedTuple):
     head_stride: int
     size: int
     part_bytes: int
+    runs: int = 1
+    run_stride: int = 0
+
+
+class _Piece(NamedTuple):
+    geometry: _Geometry
+    address: int
+    part_start: int
+    offset: int  # within the part
+
+
+class _Axis(NamedTuple):
+    length: int
+    cache_stride: int
+    pack_stride: int
 
 
 class _Places(NamedTuple):
@@ -110,23 +125,25 @@ def plan_rows(leg: Leg, slots: Ints, memory: Memory, parts: tuple[int, ...]) -> 
             blocks, first_tokens = np.divmod(numbers * tokens, geometry.block_size)
             in_buffer = blocks * geometry.block_stride + first_tokens * geometry.token_stride
             in_part = np.arange(len(numbers)) * (tokens * packed_token)
-            cache_strides = geometry.token_stride, geometry.head_stride
-            pack_strides = packed_token, geometry.part_bytes
-            shape = _folded((tokens, heads, geometry.size), cache_strides, pack_strides)
-            cache = Table(np.add.outer(places.addresses, in_buffer), shape, cache_strides)
-            copies.append(Rows(cache, Table(np.add.outer(packed, in_part), shape, pack_strides)))
+            axes = [
+                _Axis(tokens, geometry.token_stride, packed_token),
+                _Axis(heads, geometry.head_stride, geometry.part_bytes),
+                _Axis(geometry.runs, geometry.run_stride, geometry.size),
+            ]
+            starts = np.add.outer(places.addresses, in_buffer), np.add.outer(packed, in_part)
+            copies.append(_rows(*starts, axes, geometry.size))
             packed = packed + len(numbers) * tokens * packed_token
     return copies
 
 
-def _folded(shape: tuple[int, int, int], cache: tuple[int, int], pack: tuple[int, int]) -> tuple[int, int, int]:
-    """Heads, and then tokens, fold into the last axis while the strides of cache and pack keep them adjacent."""
-    tokens, heads, size = shape
-    if heads > 1 and not cache[1] == pack[1] == size:
-        return shape
-    if not cache[0] == pack[0] == heads * size:
-        return tokens, 1, heads * size
-    return 1, 1, tokens * heads * size
+def _rows(in_cache: Ints, in_pack: Ints, axes: list[_Axis], size: int) -> Rows:
+    """Inner axes fold into the run while cache and pack both keep them adjacent."""
+    axes = [axis for axis in axes if axis.length > 1]
+    while axes and axes[-1].cache_stride == axes[-1].pack_stride == size:
+        size *= axes.pop().length
+    shape = tuple(axis.length for axis in axes)
+    cache = Table(in_cache, shape, tuple(axis.cache_stride for axis in axes), size)
+    return Rows(cache, Table(in_pack, shape, tuple(axis.pack_stride for axis in axes), size))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -135,15 +152,13 @@ def _families(
 ) -> dict[_Geometry, _Places]:
     found = defaultdict(list)
     for number, layer in enumerate(layers):
-        for geometry, address, part_start, offset in _pieces(memory, group, layer, first_head, parts):
+        for geometry, address, part_start, offset in _merged(_pieces(memory, group, layer, first_head, parts)):
             found[geometry].append((address, number * sum(parts) + part_start, offset))
     return {geometry: _Places(*np.array(places, np.int64).T) for geometry, places in found.items()}
 
 
-def _pieces(
-    memory: Memory, group: str, layer: int, first_head: int, parts: tuple[int, ...]
-) -> Iterator[tuple[_Geometry, int, int, int]]:
-    """A layer's buffers, cut at the borders of the parts: (geometry, address, part's start, offset in the part)."""
+def _pieces(memory: Memory, group: str, layer: int, first_head: int, parts: tuple[int, ...]) -> Iterator[_Piece]:
+    """A layer's buffers, cut at the borders of the parts."""
     buffer_start = 0
     for buffer in by_layer(memory)[group, layer]:
         address = buffer.address + (first_head - buffer.first_head) * buffer.head_stride
@@ -154,9 +169,25 @@ def _pieces(
             stop = min(buffer_start + buffer.size, part_start + part_bytes)
             if start < stop:
                 geometry = _Geometry(buffer.block_size, *strides, stop - start, part_bytes)
-                yield geometry, address + start - buffer_start, part_start, start - part_start
+                yield _Piece(geometry, address + start - buffer_start, part_start, start - part_start)
             part_start += part_bytes
         buffer_start += buffer.size
+
+
+def _merged(pieces: Iterable[_Piece]) -> list[_Piece]:
+    """Like pieces of one part at even distances, as of keys that are stored in columns, become the runs of one."""
+    merged: list[_Piece] = []
+    for piece in pieces:
+        if merged and merged[-1].part_start == piece.part_start:
+            last = merged[-1].geometry
+            distance = piece.address - merged[-1].address
+            stride = last.run_stride or distance
+            is_like = last._replace(runs=1, run_stride=0) == piece.geometry
+            if is_like and 0 < distance == last.runs * stride < last.block_stride:
+                merged[-1] = merged[-1]._replace(geometry=last._replace(runs=last.runs + 1, run_stride=stride))
+                continue
+        merged.append(piece)
+    return merged
 
 
 @functools.lru_cache(maxsize=32)  # The packs of a leg mostly differ in their layers alone.

@@ -63,7 +63,7 @@ def test_pages_that_are_laid_out_alike_move_whole(pages, tp):
     assert in_place.descriptors().lengths.min() >= page
     (staged,) = exchange(src, dst, leg, buffer, min_piece=None)
     for side in ("src", "dst"):
-        assert [(rows.cache.shape, rows.cache.starts.shape) for rows in staged.rows(side)] == [((1, 1, page), (3, 4))]
+        assert [(rows.cache.size, rows.cache.starts.shape) for rows in staged.rows(side)] == [(page, (3, 4))]
     for source, target in zip(src.tensors["kv", 2], dst.tensors["kv", 2], strict=True):
         assert torch.equal(target[[1, 5, 3, 0], :, : 4 // tp], source[[4, 0, 2, 5]])
 
@@ -95,3 +95,20 @@ def test_storages_too_far_apart_for_one_array_are_copied_one_by_one(monkeypatch)
     src.pack(leg, buffer)
     dst.unpack(leg, buffer)
     assert all(torch.equal(dst.tensors[key][0][[1, 5, 3, 0]], src.tensors[key][0][[4, 0, 2, 5]]) for key in src.tensors)
+
+
+@pytest.mark.parametrize("pages", [(cpu_pages, cpu_pages), (cpu_pages, gpu_pages), (gpu_pages, cpu_pages)])
+@pytest.mark.parametrize("by_numpy", [("cpu",), ()])
+def test_ragged_ends_of_keys_in_columns_arrive_and_touch_nothing_else(monkeypatch, pages, by_numpy):
+    monkeypatch.setattr(_packing, "_BY_NUMPY", by_numpy)
+    src, dst, leg, buffer = setting(3, *pages, range(3, 59), tp=2)
+
+    def cells(cache, layer, table):
+        return torch.cat(cache.tensors["kv", layer], 3)[table].flatten(0, 1)
+
+    expected = [cells(dst, layer, [1, 5, 3, 0, 2, 4]) for layer in range(3)]
+    for layer in range(3):
+        expected[layer][3:59, :2] = cells(src, layer, [4, 0, 2, 5])[3:59]
+    (step,) = exchange(src, dst, leg, buffer, min_piece=None)
+    assert all(torch.equal(cells(dst, layer, [1, 5, 3, 0, 2, 4]), expected[layer]) for layer in range(3))
+    assert max(len(rows.cache.starts) for side in ("src", "dst") for rows in step.rows(side)) == 3

@@ -105,7 +105,7 @@ class Rank:
             if fault and time.monotonic() > start + delay:
                 self.commit(fault, [handle for request, handle in pending.values() if not request.spared])
                 fault = None
-            for number, (request, handle) in list(pending.items()):
+            for number, (_, handle) in list(pending.items()):
                 if handle.done() and not handle.quarantined:
                     errors[number] = handle.error and str(handle.error)
                     self.settle(*pending.pop(number))

@@ -109,7 +109,7 @@ def test_threads_do_not_grow_with_peers_and_idle_links_are_evicted(me):
         sender.send(name, plan).wait()
         assert _descriptors() >= before + sender.stats.peers > before
         eventually(lambda: _ours() <= 4)
-        kept = 2 * CROWD if me.transport == "nixl" else 0  # UCX closes its sockets only when the peer ends.
+        kept = CROWD if me.transport == "nixl" else 0  # UCX closes its sockets only when the peer ends.
         eventually(lambda: sender.stats.peers == 0 and _descriptors() <= before + kept + 4)  # noqa: B023
         me.tell(f"evicted after {name}")
 

@@ -4,8 +4,8 @@
 
 Two prefill processes and one decode process talk over loopback. A "block" is one page of one layer's keys on
 a prefill rank. Our time runs from block tables to verified-complete handles; the library's covers only its
-call. The three are interleaved, and each figure is the median of its repeats. A contiguous write is much
-faster when its two ends get a core each, so the last column compares the best repeats instead.
+call. All are interleaved, and each figure is the median of its repeats. A contiguous write is much
+faster when its two ends get a core each, so the last columns compare the best repeats instead.
 """
 
 import argparse
@@ -67,7 +67,7 @@ def bare_library(me, group, name, stack):
             pieces = [flat[offset : offset + size] for offset in offsets.tolist()]
             for work in [post(piece, group=group.process_group, **peer) for piece in pieces]:
                 work.wait()
-        elif name == "mooncake" and me.rank == 0:  # Our link checks whom it reaches, and the bare library does not.
+        elif name == "mooncake" and me.rank == 0 and len(offsets) > 1:  # Our link would write them one by one.
             host, port, *_ = json.loads(cards[DECODE][0])
             for batch in np.array_split(offsets, -(-len(offsets) // 256)):
                 ends = [(cards[rank][1] + batch).tolist() for rank in (0, DECODE)]
@@ -78,6 +78,25 @@ def bare_library(me, group, name, stack):
 
     peer = {"group_dst": DECODE} if me.rank == 0 else {"group_src": 0}
     return write
+
+
+def bare_loop(me, group, size):
+    """The most that staging can reach on gloo: gather, send and scatter in 4 MiB packs, with no plan and no message."""
+    if me.rank == 1:
+        return lambda: None
+    blocks, pack = torch.ones(2 * BYTES // size, size, dtype=torch.uint8), torch.ones(2**22 // size, size).byte()
+    indices = torch.randperm(len(blocks))[: BYTES // size].split(len(pack))
+    items = [tensor.numpy().view(f"V{size}")[:, 0] for tensor in (blocks, pack)]
+
+    def loop():
+        for index in indices:
+            if me.rank == 0:
+                group.process_group.send([torch.index_select(blocks, 0, index, out=pack)], DECODE, 0).wait()
+            else:
+                group.process_group.recv([pack], 0, 0).wait()
+                items[0][index.numpy()] = items[1]
+
+    return loop
 
 
 def seconds(group, call):
@@ -115,6 +134,7 @@ def measure(me, group, name, write, case, repeats, options):
         (BYTES, ours),
         (BYTES, lambda: write(np.zeros(1, int), BYTES)),
         (PIECES * size, lambda: write(offsets.pop(), size)),
+        *([(BYTES, bare_loop(me, group, size))] if name == "torch" else []),
     )
     with end or contextlib.nullcontext():
         rates = [[moved / seconds(group, call) / 1e9 for moved, call in calls] for _ in range(repeats + 1)]
@@ -142,16 +162,20 @@ def main():
     cases = [CASES[n] for n in args.cases]
     from benchmarks.kv_move import process  # under a name that other processes can import
 
-    print("transport  block  tp    order  GB/s: ours  contiguous  by piece  ours/contiguous  ours/by piece  best/best")
+    print(
+        "transport  block  tp    order  GB/s: ours  contiguous  by piece  ours/contiguous  ours/by piece  best/best"
+        "  bare loop's"
+    )
     for name in args.transports:
         if reason := isolated.obstacle(name):
             print(f"{name}: skipped: {reason}")
             continue
         rows = isolated.run(name, process, 3, name, cases, args.repeats, args.receiver, timeout=900)[0]
-        for (size, tp, order), ((ours, best), (whole, peak), (pieces, _)) in zip(cases, rows, strict=True):
+        for (size, tp, order), ((ours, best), (whole, peak), (pieces, _), *loop) in zip(cases, rows, strict=True):
             print(
                 f"{name:9} {size // 1024:3} KB  {tp}->1  {order:5} {ours:11.2f} {whole:11.2f} {pieces:9.2f}"
                 f" {ours / whole:16.2f} {ours / pieces:14.1f} {best / peak:10.2f}"
+                + "".join(f" {fastest / peak:12.2f}" for _, fastest in loop)
             )
 
 

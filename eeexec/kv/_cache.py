@@ -49,7 +49,7 @@ class Cache:
         if len(devices) > 1:
             raise PlanError(f"tensors lie on {sorted(map(str, devices))}; keep one rank's cache on one device")
         self.device = devices.pop() if devices else torch.device("cpu")
-        self._arenas = Arenas([tensor for parts in self.tensors.values() for tensor in parts], self.device)
+        self._arenas = Arenas([t.untyped_storage() for parts in self.tensors.values() for t in parts], self.device)
         self.memory = kv.Memory(
             self._buffer(name, layer, view)
             for (name, layer), parts in sorted(self.tensors.items())

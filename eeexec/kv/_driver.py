@@ -47,14 +47,14 @@ class Driver:
         self._stream = self._device.Stream(cache.device) if cache.device.type != "cpu" else None
         self._sockets = Sockets(listener, secret, self._advance)
         self._timers = Timers()
-        self._workers = Workers(self._on_device, self.report)
+        self._workers = Workers(self._on_device, self._report_result)
         self._engines: dict[int, Engine] = {}  # by generation
         self._users: Counter[int] = Counter()  # of each: its links, and its packs in hand
         self._uses = itertools.count()
         self._requests: dict[int, Request] = {}  # in progress or in quarantine
         self._holds: set[int] = set()
         self._notices: set[int] = set()
-        self._ends: list[p.End | p.Release] = []
+        self._later: list[Callable[[], None]] = []
         self._stats = Stats()
         self._watcher = threading.Thread(target=self._watch, name="eeplan-kv", daemon=True)
         try:
@@ -150,16 +150,22 @@ class Driver:
         with self._turn():
             self._advance(event)
 
+    def _report_result(self, event: p.Event) -> None:
+        try:
+            self.report(event)
+        except Exception:  # The worker must live on.
+            log.exception("The %s met an error of its own", self._role)
+
     @contextmanager
     def _turn(self) -> Iterator[None]:
-        """Messages go out together, and before any handle ends: its caller may exit at once."""
+        """Messages and copies go first: packing would keep them off the cores, and a handle's caller may exit."""
         with self._lock:
             try:
                 yield
             finally:
                 self._sockets.flush()
-                while self._ends:
-                    self._end(self._ends.pop(0))
+                while self._later:
+                    self._later.pop(0)()
 
     def _advance(self, event: p.Event) -> None:
         self.machine, effects = self.machine.advance(event)
@@ -203,9 +209,9 @@ class Driver:
                 )
             case p.Stage(pack):
                 stage = partial(self._borrow(pack.link.generation).stage, effect)
-                self._submit("staging", stage, partial(p.Staged, pack))
+                self._later.append(partial(self._submit, "staging", stage, partial(p.Staged, pack)))
             case p.End() | p.Release():
-                self._ends.append(effect)
+                self._later.append(partial(self._end, effect))
             case p.Dial(peer):
                 self._workers.submit(("dial", peer), partial(self._dial, effect))
             case p.Close(peer, reason):

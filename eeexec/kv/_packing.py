@@ -1,13 +1,15 @@
 """Indexed copies between a cache and a staging buffer, by tables of addresses."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 
+from eeexec.errors import ExecError
+from eeplan import kv
 from eeplan._values import Ints
 from eeplan.kv._rows import Rows, Table
 
@@ -25,38 +27,54 @@ class Arenas:
     devices attach a format to each storage, so there each is its own.
     """
 
-    def __init__(self, tensors: Sequence[torch.Tensor], device: torch.device) -> None:
+    def __init__(self, storages: Iterable[torch.UntypedStorage], device: torch.device) -> None:
         self._device = device
-        self._bases: dict[int, int] = {}  # by storage
-        self._storages: list[tuple[int, torch.UntypedStorage]] = []
-        made_up = 0  # Meta tensors have no address.
-        for storage in (tensor.untyped_storage() for tensor in tensors):
-            if storage._cdata not in self._bases:
-                base = made_up if device.type == "meta" else storage.data_ptr()
-                made_up += math.ceil(storage.nbytes() / 512) * 512
-                self._bases[storage._cdata] = base
-                self._storages.append((base, storage))
-        self._storages.sort(key=lambda placed: placed[0])
+        distinct = list({storage._cdata: storage for storage in storages}.values())
+        self._storages = sorted(distinct, key=torch.UntypedStorage.data_ptr)
+        self._places = self._look()
+        self._bases = np.array([address for address, _ in self._places], np.int64)
+        if device.type == "meta":  # Its tensors have no address, so each storage is given one.
+            self._bases = np.cumsum([0, *(kv.align_up(size, 512) for _, size in self._places)])[:-1]
+        self._base_of = {storage._cdata: int(base) for storage, base in zip(self._storages, self._bases, strict=True)}
 
     def address(self, view: torch.Tensor) -> int:
-        return self._bases[view.untyped_storage()._cdata] + int(view.storage_offset()) * view.element_size()
+        return self._base_of[view.untyped_storage()._cdata] + int(view.storage_offset()) * view.element_size()
+
+    def _look(self) -> list[tuple[int, int]]:
+        return [(storage.data_ptr(), storage.nbytes()) for storage in self._storages]
+
+    def _owners(self, rows: Rows) -> Ints:
+        return np.searchsorted(self._bases, rows.cache.starts[:, 0], "right") - 1
+
+    def _follow(self, rows: Rows) -> tuple["Arenas", Rows]:
+        """These arenas and `rows`, wherever a sleep and a wake have left the storages."""
+        places = self._look()
+        if places == self._places:
+            return self, rows
+        if any(now[1] < then[1] for now, then in zip(places, self._places, strict=True)):
+            raise ExecError("the cache's memory has been released; restore it before a copy")
+        moved = np.array([address for address, _ in places]) - self._bases
+        cache = rows.cache._replace(starts=rows.cache.starts + moved[self._owners(rows), None])
+        return Arenas(self._storages, self._device), Rows(cache, rows.pack)
 
     def gather(self, rows: Rows, buffer: torch.Tensor, offset: int = 0) -> None:
         """Copy `rows` into the pack that starts `offset` bytes into `buffer`."""
+        arenas, rows = self._follow(rows)
         if self._device.type in _BY_NUMPY:
             _on_cpu(rows, buffer.data_ptr() + offset, gather=True)
             return
-        for cache, cache_index, pack, pack_index in self._flat_copies(rows, buffer, offset):
+        for cache, cache_index, pack, pack_index in arenas._flat_copies(rows, buffer, offset):
             if pack_index is None:
                 torch.index_select(cache, 0, cache_index, out=pack)
             else:
                 pack.index_copy_(0, pack_index, cache.index_select(0, cache_index))
 
     def scatter(self, rows: Rows, buffer: torch.Tensor, offset: int = 0) -> None:
+        arenas, rows = self._follow(rows)
         if self._device.type in _BY_NUMPY:
             _on_cpu(rows, buffer.data_ptr() + offset, gather=False)
             return
-        for cache, cache_index, pack, pack_index in self._flat_copies(rows, buffer, offset):
+        for cache, cache_index, pack, pack_index in arenas._flat_copies(rows, buffer, offset):
             cache.index_copy_(0, cache_index, pack if pack_index is None else pack.index_select(0, pack_index))
 
     def _flat_copies(
@@ -79,14 +97,13 @@ class Arenas:
             )
 
     def _by_storage(self, rows: Rows) -> Iterator[tuple[int, Any, Rows]]:
-        owners = np.searchsorted([base for base, _ in self._storages], rows.cache.starts[:, 0], "right") - 1
+        owners = self._owners(rows)
         if self._device.type in _ONE_ADDRESS_SPACE and owners.min() < owners.max():
-            base = self._storages[owners.min()][0]
+            base = int(self._bases[owners.min()])
             yield base, torch._C._construct_storage_from_data_pointer(base, self._device, rows.cache.stop - base), rows
             return
         for owner in np.unique(owners):
-            base, storage = self._storages[owner]
-            yield base, storage, rows.of_buffers(owners == owner)
+            yield int(self._bases[owner]), self._storages[owner], rows.of_buffers(owners == owner)
 
     def _flat(self, storage: torch.UntypedStorage, table: Table, width: int, word: int) -> torch.Tensor:
         shape = (table.stop - table.first) // width, width // word

@@ -13,6 +13,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from eeexec.errors import ExecError
+from eeexec.kv._handle import log
 from eeplan._wire import NONCE_BYTES, Wire, refusal
 from eeplan.kv.exchange import _protocol as p
 
@@ -146,6 +147,7 @@ class Sockets:
         try:
             need_descriptors(1)
         except ExecError as error:
+            log.warning("A new peer is refused: %s", error)
             self._spare.close()
             with suppress(OSError), self._listener.accept()[0] as connection:
                 connection.send(refusal(str(error)))

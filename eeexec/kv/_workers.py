@@ -33,12 +33,15 @@ class Workers:
         self._runnable: deque[Hashable] = deque()
         self._workers: set[_Worker] = set()
         self._idle: list[_Worker] = []
+        self._reporting: dict[Hashable, _Worker] = {}
         self._closed = False
 
     def submit(self, key: Hashable, task: Task) -> None:
         with self._lock:
             if key not in self._tasks:
                 self._runnable.append(key)
+            elif self._reporting.get(key) in self._idle:  # It has the key still, so keep it free for this task.
+                self._idle.remove(self._reporting[key])
             self._tasks.setdefault(key, deque()).append(task)
             self._assign()
 
@@ -92,9 +95,13 @@ class Workers:
                 with self._lock:  # It is idle already, so that what follows from its result needs no other thread.
                     worker.since = time.monotonic()
                     self._idle.append(worker)
+                    self._reporting[key] = worker
                 if result is not None:
                     self._report(result)
                 with self._lock:
+                    del self._reporting[key]
+                    if worker not in self._idle and worker.inbox.empty():
+                        self._idle.append(worker)
                     self._tasks[key].popleft()
                     if self._tasks[key]:
                         self._runnable.appendleft(key)

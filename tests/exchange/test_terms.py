@@ -31,20 +31,20 @@ def steps(legs=LEGS, **decode):
 
 
 def test_piece_size_chooses_between_in_place_and_staged():
-    assert [step.descriptors().lengths.tolist() for step in steps(min_piece=65_536)] == [[65_536] * 6] * 4
+    assert [step.descriptors().lengths.tolist() for step in steps(min_piece=65_536)] == [[65_536] * 12] * 2
     assert [(step.in_place, step.size) for step in steps(min_piece=65_537)] == [(False, 384 * 1024)] * 4
 
 
 def test_a_ragged_end_does_not_drag_whole_pages_into_staging():
     legs = ROUTES.bind(range(130), [4, 0, 2], [1, 5, 3]).sends(0)
-    assert [(s.in_place, s.size) for s in steps(legs, min_piece=65_536)] == [(True, 2**19)] * 2 + [(False, 16_384)]
+    assert [(s.in_place, s.size) for s in steps(legs, min_piece=65_536)] == [(True, 2**20)] + [(False, 16_384)]
 
 
-@pytest.mark.parametrize("min_piece", [0, 2**30])
-def test_packs_fit_the_smaller_side(min_piece):
-    assert max(step.size for step in steps(min_piece=min_piece, slot_bytes=2**17)) == 2**17
-    assert max(step.size for step in steps(min_piece=min_piece, slot_bytes=2**14)) == 2**14  # less than a page
-    assert max(step.size for step in steps(min_piece=min_piece, slot_bytes=2**30)) <= 2**19
+@pytest.mark.parametrize(("min_piece", "slots"), [(0, 2), (2**30, 1)])
+def test_packs_fit_the_smaller_side(min_piece, slots):
+    assert max(step.size for step in steps(min_piece=min_piece, slot_bytes=2**17)) == slots * 2**17
+    assert max(step.size for step in steps(min_piece=min_piece, slot_bytes=2**14)) == slots * 2**14  # under a page
+    assert max(step.size for step in steps(min_piece=min_piece, slot_bytes=2**30)) <= slots * 2**19
 
 
 def test_a_two_sided_transport_is_always_staged_whatever_the_peer_says():

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from eeexec import ExecError
 from eeexec.kv import Cache, _packing
 from eeplan import CacheGroup, Layout, Model, Part, kv
 from property_tests.test_kv_bytes import exchange
@@ -30,15 +31,15 @@ def setting(layers, src_pages, dst_pages, tokens, tp=1, device="cpu"):
 
 
 def calls_made(function):
-    """Of any function at all, Python's or C's, once the plans of a first call are cached."""
+    """Of any C function, once the plans of a first call are cached. Looking at a storage keeps the GIL."""
     function()
     calls = []
-    sys.setprofile(lambda frame, event, arg: calls.append(event))
+    sys.setprofile(lambda frame, event, arg: event == "c_call" and calls.append(arg.__name__))
     try:
         function()
     finally:
         sys.setprofile(None)
-    return calls.count("c_call")
+    return sum(name not in ("data_ptr", "nbytes") for name in calls)
 
 
 @pytest.mark.parametrize("pages", [(gpu_pages, gpu_pages), (cpu_pages, cpu_pages), (cpu_pages, gpu_pages)])
@@ -112,3 +113,23 @@ def test_ragged_ends_of_keys_in_columns_arrive_and_touch_nothing_else(monkeypatc
     (step,) = exchange(src, dst, leg, buffer, min_piece=None)
     assert all(torch.equal(cells(dst, layer, [1, 5, 3, 0, 2, 4]), expected[layer]) for layer in range(3))
     assert max(len(rows.cache.starts) for side in ("src", "dst") for rows in step.rows(side)) == 3
+
+
+@pytest.mark.parametrize("by_numpy", [("cpu",), ()])
+def test_a_cache_follows_storages_that_a_sleep_has_freed_and_a_wake_has_moved(monkeypatch, by_numpy):
+    monkeypatch.setattr(_packing, "_BY_NUMPY", by_numpy)
+    src, dst, leg, buffer = setting(3, gpu_pages, gpu_pages, range(64))
+    squatters = []
+    for cache in (src, dst):
+        for (tensor,) in reversed(cache.tensors.values()):
+            size = tensor.untyped_storage().nbytes()
+            tensor.untyped_storage().resize_(0)
+            squatters.append(torch.zeros(size, dtype=torch.uint8))
+            with pytest.raises(ExecError, match="has been released"):
+                (cache.pack if cache is src else cache.unpack)(leg, buffer)
+            tensor.untyped_storage().resize_(size)
+            tensor.uniform_()
+    src.pack(leg, buffer)
+    dst.unpack(leg, buffer)
+    assert all(torch.equal(dst.tensors[key][0][[1, 5, 3, 0]], src.tensors[key][0][[4, 0, 2, 5]]) for key in src.tensors)
+    assert not any(squatter.any() for squatter in squatters)

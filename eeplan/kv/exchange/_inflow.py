@@ -75,7 +75,7 @@ class Inflow(Machine):
         earlier = [other for other, _ in self.offers if other.link == key.link]
         if key in self.packs or key in earlier or (terms.mode is not Mode.TWO_SIDED and len(earlier) >= 2 * WINDOW):
             raise PlanError("the peer broke the protocol: it offers a pack twice, or too many")
-        if not 0 < ready.size <= terms.slot_bytes:
+        if steps is None and terms.mode is Mode.TWO_SIDED and not 0 < ready.size <= terms.slot_bytes:
             raise PlanError(f"the peer broke the protocol: a pack of {ready.size:,} bytes does not fit a slot")
         remote = self._remote(peer, terms.prefill, ready.slot)
         self.offers += ((key, Pack(ready, terms.prefill.holding.rank, terms.mode, steps, remote)),)

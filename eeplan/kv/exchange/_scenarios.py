@@ -1,7 +1,7 @@
 """The small cases that the search explores. Each has real layouts, transfers and memories.
 
 The model has one head and one layer for each prefill rank. A block holds one token, and a slot one cell, so a job
-takes a step for each token. Every use of a name has blocks of its own.
+takes a step for each token, or in place for two. Every use of a name has blocks of its own.
 """
 
 from typing import NamedTuple
@@ -94,14 +94,14 @@ class Scenario(NamedTuple):
 
 
 def _scenarios() -> dict[str, Scenario]:
-    long = Call("a", 0, length=2)
+    long = Call("a", 0, length=3)
     one, other = Call("a", 0), Call("b", 4)
     again = Call("a", 4)
     hold = Call("a", 0, length=2, held=True, lease=5.0)
     first_half, second_half = hold._replace(tokens=range(1)), hold._replace(tokens=range(1, 2))
     from_first, from_second = one._replace(layer=0), other._replace(layer=1)
     return {
-        "packs": Scenario("a request of two packs, both in flight", ((long,),), ((long,),)),
+        "packs": Scenario("a request of several packs, two in flight", ((long,),), ((long,),)),
         "sizes": Scenario(
             "a large and a small request share a link and a slot", ((long, other),), ((long, other),), slots=1
         ),

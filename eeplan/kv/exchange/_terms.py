@@ -17,6 +17,8 @@ from eeplan.kv._routes import Routes
 from eeplan.kv._rows import Rows
 from eeplan.kv._sections import Section, plan_sections
 
+_SLOTS_IN_PLACE = 2  # A step in place needs no slot and goes faster, so it may be this many long.
+
 
 class Mode(enum.Enum):
     WRITE = "write"  # The sender copies.
@@ -103,7 +105,7 @@ class Terms:
                     in_place.append(section)
                 else:
                     staged.append(section)
-        steps = _fill(in_place, self.slot_bytes, in_place=True)
+        steps = _fill(in_place, _SLOTS_IN_PLACE * self.slot_bytes, in_place=True)
         steps += _fill(staged, self.slot_bytes, in_place=False)
         return Steps(digest, tuple(steps))
 

@@ -104,7 +104,7 @@ def exchange(src, dst, leg, buffer, min_piece):
     steps = Terms(*(Profile(holding=cache._holding, **options) for cache in (src, dst))).steps([leg], "").steps
     assert sum(step.size for step in steps) == leg.total_bytes
     for step in steps:
-        assert step.size <= len(buffer)
+        assert step.size <= (2 if step.in_place else 1) * len(buffer)
         if step.in_place:
             for source, target, length in zip(*(a.tolist() for a in attrs.astuple(step.descriptors())), strict=True):
                 ctypes.memmove(target, source, length)

@@ -8,11 +8,12 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from eeexec import local
 from eeexec.cli import main
 from eeexec.cli._rehearsal import Rehearsal
-from eeexec.kv import Cache
+from eeexec.kv._engine import Engine
 from eeplan import Layout, kv
 from tests.kv.helpers import attention
 from tests.transports import isolated
@@ -98,14 +99,16 @@ def test_a_rehearsal_too_large_for_the_machine_is_refused(eeplan):
 
 def _rehearse(me, transport, damage):
     if damage is not None:
-        unpack = Cache.unpack
+        stage = Engine.stage
 
-        def damaging(cache, leg, buffer):
-            unpack(cache, leg, buffer)
+        def damaging(engine, effect):
+            stage(engine, effect)
+            leg = effect.step.sections[-1].leg  # the ragged end
             slot = {"inside": leg.dst_slots[0], "outside": leg.dst_slots[-1] + leg.lengths[-1]}[damage]
-            cache.tensors["attention", 1][0].flatten(0, 1).view(dtype=buffer.dtype)[slot, 0, 0] += 1
+            if not engine._sending:
+                engine._cache.tensors["attention", 1][0].flatten(0, 1).view(torch.uint8)[slot, 0, 0] += 1
 
-        Cache.unpack = damaging
+        Engine.stage = damaging
     routes = kv.plan_routes(attention(2), Layout(), Layout(tp=2))
     return Rehearsal(routes, range(20), 0, transport, "cpu", 60)._locally(me).faults
 

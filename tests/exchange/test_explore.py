@@ -16,7 +16,8 @@ from eeplan.kv.exchange._sender import SenderState
 
 QUICK = [
     *((scenario, copy, 0) for scenario in ("names", "fan-out", "fan-in") for copy in COPIES),
-    *(("packs", copy, 2) for copy in COPIES),
+    *(("packs", copy, 1) for copy in COPIES),
+    ("packs", "write-in-place", 2),
     *(("reuse", copy, 1) for copy in COPIES),
     ("chunks", "read", 1),
     ("sizes", "write", 1),

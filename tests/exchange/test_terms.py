@@ -37,7 +37,7 @@ def test_piece_size_chooses_between_in_place_and_staged():
 
 def test_a_ragged_end_does_not_drag_whole_pages_into_staging():
     legs = ROUTES.bind(range(130), [4, 0, 2], [1, 5, 3]).sends(0)
-    assert [(s.in_place, s.size) for s in steps(legs, min_piece=65_536)] == [(True, 2**20)] + [(False, 16_384)]
+    assert [(s.in_place, s.size) for s in steps(legs, min_piece=65_536)] == [(True, 2**20), (False, 16_384)]
 
 
 @pytest.mark.parametrize(("min_piece", "slots"), [(0, 2), (2**30, 1)])

@@ -16,7 +16,7 @@ import numpy as np
 from eeplan._values import Ints, Value, array_field, instance, sealed, whole
 from eeplan.errors import PlanError
 from eeplan.kv._leg import Leg
-from eeplan.kv._memory import Memory, by_layer
+from eeplan.kv._memory import Memory
 from eeplan.kv._runs import DST, LENGTH, SRC, coalesce, cut, spread
 from eeplan.views import Record, Shown, format_bytes, format_ranges
 
@@ -98,7 +98,7 @@ def _cells(
 ) -> Iterator[list[tuple[int, int, _Grid]]]:
     """For each layer, its (address, size, grid) pieces. Views that lie side by side in one cell are joined."""
     group, layers, heads, cell_bytes = box
-    buffers = by_layer(memory)
+    buffers = memory._by_layer
     for layer in layers:
         pieces: list[tuple[int, int, _Grid]] = []
         for b in buffers.get((group, layer), ()):

@@ -10,7 +10,7 @@ import attrs
 from eeplan._values import of_type, one_of, whole
 from eeplan.errors import PlanError
 from eeplan.kv._leg import Leg
-from eeplan.kv._memory import Memory, by_layer
+from eeplan.kv._memory import Memory
 from eeplan.layout import Layout, Shard
 from eeplan.model import Model
 from eeplan.views import format_ranges
@@ -39,7 +39,7 @@ class Holding:
         """How many slots each layer has."""
         return {
             key: min(buffer.blocks * buffer.block_size for buffer in buffers)
-            for key, buffers in by_layer(self.memory).items()
+            for key, buffers in self.memory._by_layer.items()
         }
 
     def check(self, leg: Leg, side: Side) -> None:

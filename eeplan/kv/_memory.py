@@ -64,6 +64,14 @@ class Memory(Value):
         """Memories are looked up for every pack, and may have thousands of buffers."""
         return hashlib.sha256(repr(self.buffers).encode()).digest()
 
+    @functools.cached_property
+    def _by_layer(self) -> dict[tuple[str, int], list[Buffer]]:
+        """The buffers of each (group, layer), in the order of its cell."""
+        layers: dict[tuple[str, int], list[Buffer]] = {}
+        for buffer in self.buffers:
+            layers.setdefault((buffer.group, buffer.layer), []).append(buffer)
+        return layers
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Memory) and self._digest == other._digest
 
@@ -93,12 +101,3 @@ class Memory(Value):
                     )  # fmt: skip
                     address += blocks * block
         return cls(buffers)
-
-
-@functools.lru_cache(maxsize=64)
-def by_layer(memory: Memory) -> dict[tuple[str, int], list[Buffer]]:
-    """The buffers of each (group, layer), in the order of its cell."""
-    layers: dict[tuple[str, int], list[Buffer]] = {}
-    for buffer in memory.buffers:
-        layers.setdefault((buffer.group, buffer.layer), []).append(buffer)
-    return layers

@@ -14,7 +14,7 @@ import numpy as np
 
 from eeplan._values import Ints
 from eeplan.kv._leg import Leg, strips
-from eeplan.kv._memory import Memory, by_layer
+from eeplan.kv._memory import Memory
 
 
 class Table(NamedTuple):
@@ -160,7 +160,7 @@ def _families(
 def _pieces(memory: Memory, group: str, layer: int, first_head: int, parts: tuple[int, ...]) -> Iterator[_Piece]:
     """A layer's buffers, cut at the borders of the parts."""
     buffer_start = 0
-    for buffer in by_layer(memory)[group, layer]:
+    for buffer in memory._by_layer[group, layer]:
         address = buffer.address + (first_head - buffer.first_head) * buffer.head_stride
         strides = buffer.block_stride, buffer.token_stride, buffer.head_stride
         part_start = 0

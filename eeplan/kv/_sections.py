@@ -15,7 +15,7 @@ from eeplan._values import Ints
 from eeplan.kv._descriptors import Descriptors, count_descriptors, plan_descriptors
 from eeplan.kv._holding import Side
 from eeplan.kv._leg import Leg
-from eeplan.kv._memory import Buffer, Memory, by_layer
+from eeplan.kv._memory import Buffer, Memory
 from eeplan.kv._rows import Rows, plan_rows
 from eeplan.kv._runs import DST, LENGTH, SRC, cut
 
@@ -40,7 +40,7 @@ class Section(NamedTuple):
         if min_piece == 0:
             return True
         layer = self.leg.group, self.leg.layers[0]
-        if any(len(by_layer(memory).get(layer, ())) > _MOST_BUFFERS_IN_PLACE for memory in (self.src, self.dst)):
+        if any(len(memory._by_layer.get(layer, ())) > _MOST_BUFFERS_IN_PLACE for memory in (self.src, self.dst)):
             return False
         count = count_descriptors(self.leg, self.src, self.dst)
         return count == 1 or self.leg.total_bytes >= min_piece * count
@@ -101,7 +101,7 @@ def plan_sections(leg: Leg, src: Memory, dst: Memory, parts: tuple[int, ...], ma
 
 
 def _block_size(memory: Memory, leg: Leg) -> int:
-    return min((buffer.block_size for buffer in by_layer(memory).get((leg.group, leg.layers[0]), ())), default=1)
+    return min((buffer.block_size for buffer in memory._by_layer.get((leg.group, leg.layers[0]), ())), default=1)
 
 
 def _with_runs(leg: Leg, runs: Ints) -> Leg:
@@ -115,7 +115,7 @@ def _alike(one: _Pages, other: _Pages) -> bool:
 @functools.lru_cache(maxsize=1024)
 def _pages(memory: Memory, group: str, layers: tuple[int, ...], heads: range) -> _Pages | None:
     """The pages of `heads` in `layers`, or None if they have gaps or differ in size from layer to layer."""
-    buffers = [by_layer(memory).get((group, layer), []) for layer in layers]
+    buffers = [memory._by_layer.get((group, layer), []) for layer in layers]
     block_sizes = {buffer.block_size for layer in buffers for buffer in layer}
     spans = [_spans(layer, heads) for layer in buffers]
     parts = {tuple(span.buffer.size for span in layer) for layer in spans}

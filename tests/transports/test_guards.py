@@ -199,6 +199,7 @@ def test_a_peer_without_the_secret_can_neither_read_nor_fail_a_request(me):
     me.meet("refused")
     if me.sending:
         assert not hold.done() and me.end.stats.failures == {}
+        fails(me.post("b", request.bind(), timeout=0.05), "failed to shake hands: .*(secret|closed)")
     me.meet("looked")
     if me.sending:
         hold.wait()

@@ -4,6 +4,7 @@ import logging
 import os
 import resource
 import signal
+import socket
 import threading
 import time
 from contextlib import ExitStack
@@ -233,3 +234,22 @@ def test_a_pack_that_raises_fails_its_request_alone(pair, monkeypatch, side):
             fails(handle, "could not be .*packed: division by zero")
     for handle in (sender.send("b", request.bind()), receiver.receive("b", request.bind(), [sender.address])):
         handle.wait()
+
+
+@pytest.mark.parametrize("state", ["dialling", "waiting"])
+def test_thousands_of_requests_end_together(pair, state):
+    """Enough to take every table of the machines past its small form and back."""
+    sender, receiver, request = pair
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        address = unheard.getsockname() if state == "dialling" else sender.address
+        handles = [receiver.receive(str(number), request.bind(), [address]) for number in range(3000)]
+        if state == "waiting":
+            eventually(lambda: len(sender._driver.machine.wants) == 3000)
+            for number in range(0, 3000, 10):
+                sender.send(str(number), request.bind()).wait()
+        receiver.unregister()
+    succeeded = 300 if state == "waiting" else 0
+    assert all(handle.done() for handle in handles)
+    assert (receiver.stats.requests, receiver.stats.failures) == (succeeded, {"asleep": 3000 - succeeded})
+    eventually(lambda: not sender._driver.machine.wants)

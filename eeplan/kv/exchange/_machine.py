@@ -146,10 +146,14 @@ class Machine:
         return p.Failure(cause, message, connection.rank)
 
     def _overdue(self, name: str, timeout: float, late: list[int]) -> p.Failure:
-        trouble = self.troubles.get(late[0]) or "is each alive, and given the same name and plan?"
+        trouble = self.troubles.get(late[0]) or f"is each alive, and given the same name and plan?{self._stranger()}"
         ranks = f"{late}" if len(late) <= 8 else f"{late[:8]} and more"
         message = f"{name!r} expired after {timeout:g} s, waiting for {self.PEERS} ranks {ranks}: {trouble}"
         return p.Failure(p.Cause.DEADLINE, message, late[0])
+
+    def _stranger(self) -> str:
+        """A peer with another secret or format is dropped before it has named its rank."""
+        return f" (the last peer that failed to shake hands: {self.troubles[None]})" if None in self.troubles else ""
 
     # Connections
 

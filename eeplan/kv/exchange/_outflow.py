@@ -95,7 +95,9 @@ class Outflow(Machine):
         flow = self.flows[job]
         self.flows = self.flows.without(job)
         if flow.has_steps_left:
-            self._set_queue(flow.queue, tuple(other for other in self.queues[flow.queue] if other != job))
+            jobs = self.queues[flow.queue]
+            place = jobs.index(job)
+            self._set_queue(flow.queue, jobs[:place] + jobs[place + 1 :])
         if flow.steps.steps and not flow.unlanded and job.peer in self.paces:
             self._pace(job.peer, unconfirmed=self.paces[job.peer].unconfirmed - 1)
         for key, pack in sorted(self.packs.items()):

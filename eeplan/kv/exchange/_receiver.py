@@ -13,7 +13,7 @@ from eeplan.kv.exchange._machine import Connection, Machine, Watch
 from eeplan.kv.exchange._outflow import JobId
 from eeplan.kv.exchange._terms import Mode, Steps, Terms
 
-REDIAL_SECONDS = 0.05
+REDIAL_SECONDS = 0.1
 
 
 class Request(NamedTuple):
@@ -35,7 +35,7 @@ class Source(NamedTuple):
 
     rank: int
     address: Endpoint
-    outbox: tuple[p.Decline | p.Renew, ...] = ()  # for when the connection is ready
+    outbox: FrozenMap[p.Decline | p.Renew, None] = EMPTY  # for when the connection is ready
     old_link: p.LinkId | None = None  # It closes when the peer has let go of it too.
 
 
@@ -240,8 +240,8 @@ class ReceiverState(Inflow):
         if self.connections[peer].ready:
             self._touch(peer, progressed=not self._owes_answer(peer))
             self._do(p.Send(peer, message))
-        elif message not in source.outbox:
-            self.sources = self.sources.set(peer, source._replace(outbox=(*source.outbox, message)))
+        else:
+            self.sources = self.sources.set(peer, source._replace(outbox=source.outbox.set(message, None)))
 
     def _dialled(self, event: p.Dialled) -> None:
         if event.peer in self.connections:
@@ -260,7 +260,7 @@ class ReceiverState(Inflow):
             if event.refused and self.requests[job.number].ask.fetch:
                 self._fail_job(job, p.Cause.CONNECTION, trouble)
         if self.connections[peer].jobs:
-            self.sources = self.sources.set(peer, self.sources[peer]._replace(outbox=()))
+            self.sources = self.sources.set(peer, self.sources[peer]._replace(outbox=EMPTY))
             self._arm(peer, Watch.REDIAL, REDIAL_SECONDS)
         else:
             self._drop(peer, trouble)
@@ -291,7 +291,7 @@ class ReceiverState(Inflow):
         if source.old_link is not None:
             self._do(p.Unlink(source.old_link))
         self._do(p.Link(self._link(peer), hello.card, copies=terms.mode is not Mode.WRITE))
-        for message in source.outbox:
+        for message in sorted(source.outbox, key=repr):
             self._do(p.Send(peer, message))
         for job in self._jobs_of(peer):
             self._want(job)

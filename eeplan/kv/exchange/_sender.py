@@ -72,8 +72,7 @@ class SenderState(Outflow):
             self._end(number, p.Failure(p.Cause.LEASE, message))
         elif request.coverage is None:
             message = f"{name!r} expired after {timeout:g} s: no decode rank fetched it"
-            refusal = f"; the last one that could not connect: {self.troubles[None]}" if None in self.troubles else ""
-            self._end(number, p.Failure(p.Cause.DEADLINE, message + refusal))
+            self._end(number, p.Failure(p.Cause.DEADLINE, message + self._stranger()))
         else:
             self._end(number, self._overdue(name, timeout, request.coverage.readers))
 

@@ -173,7 +173,7 @@ def _assert_level(before, slack):
 def test_1000_requests_32_at_a_time_lose_nothing_and_leak_nothing(me):
     """Each rank posts in its own order. Every request carries other bytes, in blocks that were just reused."""
     me.take_place(routes_of(2, 1), blocks=64)
-    me.open()
+    me.open(staging_bytes=2**16)  # A slot's first use would otherwise add a huge page, which is no leak.
     me.introduce("first")
     tensors, order = (
         [t.view(torch.int16) for parts in me.cache.tensors.values() for t in parts],

@@ -38,6 +38,11 @@ def _descriptors():
     return len(os.listdir("/proc/self/fd"))
 
 
+def _has_offered(sender):
+    with sender._driver._lock:
+        return any(pack.stage != "packing" for pack in sender._driver.machine.packs.values())
+
+
 def _plan(prefill, decode):
     return kv.plan_routes(WIDE, Layout(tp=prefill), Layout(tp=decode)).bind(range(64), range(4), range(4))
 
@@ -60,6 +65,9 @@ def test_a_frozen_crowd_starves_nobody_and_loses_nothing(me, crowd):
             handles = [end.receive(name, plan, senders) if senders else end.send(name, plan) for end in ends]
             if name == "frozen":
                 me.tell("posted")
+            if (name, crowd) == ("frozen", "prefill"):
+                eventually(lambda: all(_has_offered(end) for end in ends))
+                me.tell("offered")
             for handle in handles:
                 handle.wait()
         me.hear("over")
@@ -78,7 +86,7 @@ def test_a_frozen_crowd_starves_nobody_and_loses_nothing(me, crowd):
     else:
         with driver._lock:  # The senders answer Ready, and freeze before the receiver has read that.
             frozen = post("frozen")
-            time.sleep(1)
+            me.hear("offered")
             os.kill(pid, signal.SIGSTOP)
     try:
         if (me.transport, crowd) != ("torch", "prefill"):  # gloo might have finished some sends by itself.

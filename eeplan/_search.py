@@ -1,7 +1,7 @@
 """A breadth-first search of everything that can happen to a system of machines."""
 
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
@@ -24,6 +24,12 @@ class Broken(NamedTuple):
     kind: str
     message: str
     path: list[int]
+
+
+def outcome(states: int, transitions: int, violations: Iterable[tuple[str, str]]) -> str:
+    """What a search found, in one line. A violation is a (kind, message)."""
+    found = "; ".join(f"{kind}: {message}" for kind, message in violations) or "no violation"
+    return f"{states:,} states, {transitions:,} transitions, {found}"
 
 
 class Search(Generic[State, Move]):

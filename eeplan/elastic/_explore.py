@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import attrs
 
-from eeplan._search import Search
+from eeplan._search import Search, outcome
 from eeplan._values import instance, items, whole
 from eeplan.elastic._advance import Advance, checked_advance
 from eeplan.elastic._advance import advance as real_advance
@@ -56,11 +56,8 @@ class Exploration(Drawn):
         return of_trace(self.example, f"A shortest run without a fault\n{self._headline()}")
 
     def _headline(self) -> str:
-        found = "; ".join(f"{v.kind}: {v.message}" for v in self.violations) or "no violation"
-        return (
-            f"{' -> '.join(map(str, self.sizes))} with up to {plural(self.faults, 'fault')}: "
-            f"{self.states:,} states, {self.transitions:,} transitions, {found}"
-        )
+        found = outcome(self.states, self.transitions, ((v.kind, v.message) for v in self.violations))
+        return f"{' -> '.join(map(str, self.sizes))} with up to {plural(self.faults, 'fault')}: {found}"
 
     def __str__(self) -> str:
         return "\n\n".join([self._headline(), *(str(violation.trace) for violation in self.violations)])

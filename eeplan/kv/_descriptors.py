@@ -224,6 +224,11 @@ def count_descriptors(leg: Leg, src_memory: Memory, dst_memory: Memory) -> int:
     return _count(_patterns(leg, src_memory, dst_memory))
 
 
+def is_worth_copying_in_place(leg: Leg, count: int, min_piece: int) -> bool:
+    """Whether the leg's `count` descriptors average `min_piece` bytes or more, or are just one."""
+    return count == 1 or leg.total_bytes >= min_piece * count
+
+
 def plan_copy(
     leg: Leg,
     src_memory: Memory,
@@ -235,6 +240,6 @@ def plan_copy(
     """Descriptors if they average `min_piece` bytes or more, or else packs of at most `staging_bytes`."""
     patterns = _patterns(leg, src_memory, dst_memory)
     staging_bytes = whole("staging_bytes", staging_bytes, leg.cell_bytes)
-    if leg.total_bytes >= whole("min_piece", min_piece) * _count(patterns) or _count(patterns) == 1:
+    if is_worth_copying_in_place(leg, _count(patterns), whole("min_piece", min_piece)):
         return _expand(patterns)
     return Staged(leg.split(staging_bytes))

@@ -12,7 +12,7 @@ import attrs
 import numpy as np
 
 from eeplan._values import Ints
-from eeplan.kv._descriptors import Descriptors, count_descriptors, plan_descriptors
+from eeplan.kv._descriptors import Descriptors, count_descriptors, is_worth_copying_in_place, plan_descriptors
 from eeplan.kv._holding import Side
 from eeplan.kv._leg import Leg
 from eeplan.kv._memory import Buffer, Memory
@@ -42,8 +42,7 @@ class Section(NamedTuple):
         layer = self.leg.group, self.leg.layers[0]
         if any(len(memory._by_layer.get(layer, ())) > _MOST_BUFFERS_IN_PLACE for memory in (self.src, self.dst)):
             return False
-        count = count_descriptors(self.leg, self.src, self.dst)
-        return count == 1 or self.leg.total_bytes >= min_piece * count
+        return is_worth_copying_in_place(self.leg, count_descriptors(self.leg, self.src, self.dst), min_piece)
 
     def descriptors(self) -> Descriptors:
         return plan_descriptors(self.leg, self.src, self.dst)

@@ -5,7 +5,7 @@ from typing import Any
 
 import attrs
 
-from eeplan._search import Search
+from eeplan._search import Search, outcome
 from eeplan._values import one_of, whole
 from eeplan.errors import PlanError
 from eeplan.kv.exchange import _protocol as p
@@ -51,11 +51,8 @@ class Exploration(Shown):
         return self.violations[0].records() if self.violations else _records(self.example)
 
     def _headline(self) -> str:
-        found = "; ".join(f"{v.kind}: {v.message}" for v in self.violations) or "no violation"
-        return (
-            f"{self.scenario}, {self.copy}, with up to {plural(self.faults, 'fault')}: "
-            f"{self.states:,} states, {self.transitions:,} transitions, {found}"
-        )
+        found = outcome(self.states, self.transitions, ((v.kind, v.message) for v in self.violations))
+        return f"{self.scenario}, {self.copy}, with up to {plural(self.faults, 'fault')}: {found}"
 
     def __str__(self) -> str:
         return "\n\n".join([self._headline(), *map(str, self.violations)])

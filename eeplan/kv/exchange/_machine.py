@@ -112,6 +112,9 @@ class Machine:
         except PlanError as error:
             self._drop(peer, str(error))
 
+    def _bye(self, peer: int, bye: p.Bye) -> None:
+        self._drop(peer, bye.reason)
+
     def _disconnected(self, event: p.Disconnected) -> None:
         if event.peer in self.connections:
             self._drop(event.peer, event.reason)

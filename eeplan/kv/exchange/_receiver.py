@@ -300,9 +300,6 @@ class ReceiverState(Inflow):
         if event.error and self._is_current(event.link):
             self._drop(event.link.peer, event.error)
 
-    def _bye(self, peer: int, bye: p.Bye) -> None:
-        self._drop(peer, bye.reason)
-
     def _evict(self, peer: int) -> None:
         """Let the sender hang up. If our link closed first, a copy might fail it before it had read our last Done."""
         self._stop_using(peer)
@@ -356,5 +353,5 @@ class ReceiverState(Inflow):
         p.Landed: Inflow._landed,
         p.Done: _done,
         p.Stop: _stop,
-        p.Bye: _bye,
+        p.Bye: Machine._bye,
     }

@@ -282,9 +282,6 @@ class SenderState(Outflow):
             self._update(peer, ready=True)
             self._touch(peer, progressed=True)
 
-    def _bye(self, peer: int, bye: p.Bye) -> None:
-        self._drop(peer, bye.reason)
-
     def _jobs_of(self, peer: int) -> list[JobId]:
         return sorted(job for job in self.wants if job.peer == peer) if self.connections[peer].jobs else []
 
@@ -329,5 +326,5 @@ class SenderState(Outflow):
         p.Go: Outflow._go,
         p.Done: _done,
         p.Stop: _stop,
-        p.Bye: _bye,
+        p.Bye: Machine._bye,
     }

@@ -17,7 +17,7 @@ from eeplan.kv._routes import Routes
 from eeplan.kv._rows import Rows
 from eeplan.kv._sections import Section, plan_sections
 
-_SLOTS_IN_PLACE = 2  # A step in place needs no slot and goes faster, so it may be this many long.
+_SLOTS_IN_PLACE = 2  # A step in place never passes through its slot, so it may be this many slots long.
 
 
 class Mode(enum.Enum):

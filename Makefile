@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-vllm lint
+.PHONY: demo test test-newest test-vllm test-sglang lint
 
 # Plan a DeepSeek-V3 transfer, then move a small one between local processes.
 demo: .venv/demo-ready
@@ -12,9 +12,17 @@ demo: .venv/demo-ready
 test: lint
 	$(BIN)/pytest -q -n 3
 
-# SmolLM2 on real vLLM servers. The first run downloads a few GB into .cache/.
+# The adapters against the newest wheel of each framework.
+test-newest: .venv/dev-ready
+	$(BIN)/pip install -q "pip>=25.1"
+	EEPLAN_NEWEST=1 $(BIN)/pytest -q -n 3 -m interface
+
+# Real servers on a CPU. The first run downloads a few GB into .cache/.
 test-vllm: .venv/dev-ready
 	tests/vllm/run
+
+test-sglang: .venv/dev-ready
+	tests/sglang/run
 
 lint: .venv/dev-ready
 	$(BIN)/ruff check .

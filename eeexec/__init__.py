@@ -1,9 +1,22 @@
 """Applies `eeplan`'s plans on CPU, GPU and NPU. It decides nothing.
 
-Importing this package does not import torch; its appliers (`eeexec.kv`, `eeexec.step`, ...) do.
+Importing this package imports neither torch nor numpy, because the frameworks load its plugin in every process. Its
+appliers (`eeexec.kv`, `eeexec.step`, ...) import both.
 """
 
-from eeexec._files import load_model
+from typing import TYPE_CHECKING
+
 from eeexec.errors import ExecError, PeerError
 
 __all__ = ["ExecError", "PeerError", "load_model"]
+
+if TYPE_CHECKING:
+    from eeexec._files import load_model
+else:
+
+    def __getattr__(name: str) -> object:
+        if name != "load_model":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from eeexec._files import load_model
+
+        return load_model

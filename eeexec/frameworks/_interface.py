@@ -12,7 +12,11 @@ from typing import Any
 from eeexec.errors import ExecError
 
 TESTED_WITH = MappingProxyType(
-    {"vllm": ("0.32.0", "0.33.0"), "vllm-ascend": ("0.23.0",), "sglang": ("0.5.20", "0.5.23")}
+    {
+        "vllm": ("0.32.0", "0.33.0", "0.35.0"),
+        "vllm-ascend": ("0.23.0", "0.35.0rc1"),
+        "sglang": ("0.5.20", "0.5.23", "1.0.1"),
+    }
 )
 
 
@@ -28,7 +32,7 @@ def unknown(framework: str, what: str) -> InterfaceError:
         installed = "none is installed"
     return InterfaceError(
         f"eeplan does not know this {framework} interface: {what}. The adapter was tested with {framework} "
-        f"{' and '.join(TESTED_WITH[framework])}, and {installed}; use a tested version or a newer eeplan"
+        f"{', '.join(TESTED_WITH[framework])}, and {installed}; use a tested version or a newer eeplan"
     )
 
 

@@ -1,5 +1,7 @@
 """The frameworks' own code, read from their published wheels, as oracles and benchmark peers."""
 
+import functools
+import json
 import os
 import subprocess
 import sys
@@ -7,9 +9,22 @@ import tempfile
 import zipfile
 from pathlib import Path
 
+from eeexec.frameworks import TESTED_WITH
+
 CACHE = Path(os.environ.get("EEPLAN_PEERS") or Path(__file__).parents[2] / ".cache" / "peers")
 VERSIONS = {"vllm-ascend": "0.23.0", "vllm": "0.33.0", "sglang": "0.5.23"}
 PLATFORMS = ("manylinux_2_34_x86_64", "manylinux_2_28_x86_64")
+
+
+@functools.cache
+def versions(name):
+    """The versions that interface tests run against: the tested ones, or under `make test-newest` the newest."""
+    if not os.environ.get("EEPLAN_NEWEST"):
+        return TESTED_WITH[name]
+    command = [sys.executable, "-m", "pip", "index", "versions", "--json", name]
+    if name == "vllm-ascend":  # It follows vLLM with release candidates alone.
+        command.append("--pre")
+    return (json.loads(subprocess.run(command, check=True, capture_output=True, timeout=120).stdout)["latest"],)
 
 
 def wheel(name, version=None):

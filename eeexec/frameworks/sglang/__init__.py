@@ -1,9 +1,19 @@
-"""Drop-ins for the DP sync of SGLang 0.5.23 (rows of eleven integers) and 0.5.20 (eight).
+"""Adapters for SGLang. The names here are drop-ins for its DP sync.
 
-They put the same bytes on the wire by the same collectives, so ranks can switch one at a time. SGLang's
-settings are read through its own `dp_attn` module on every step, as the originals read them.
+Importing this package imports neither torch nor SGLang, because the plugin loads it in every process.
 """
 
-from eeexec.frameworks.sglang._dp_attn import maybe_convert_decode_to_extend, prepare_mlp_sync_batch_raw
+from typing import TYPE_CHECKING
 
 __all__ = ["maybe_convert_decode_to_extend", "prepare_mlp_sync_batch_raw"]
+
+if TYPE_CHECKING:
+    from eeexec.frameworks.sglang._dp_attn import maybe_convert_decode_to_extend, prepare_mlp_sync_batch_raw
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from eeexec.frameworks.sglang import _dp_attn
+
+        return getattr(_dp_attn, name)

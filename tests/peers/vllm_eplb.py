@@ -11,9 +11,9 @@ from tests.peers import wheel
 
 
 @contextlib.contextmanager
-def policies():
+def policies(version=None):
     """`vllm.distributed.eplb.policy`, importable inside the block. Its parent packages are left empty."""
-    root = wheel("vllm")
+    root = wheel("vllm", version)
     saved = {name: sys.modules.pop(name) for name in list(sys.modules) if name.split(".")[0] == "vllm"}
     try:
         for name in (
@@ -26,7 +26,7 @@ def policies():
             module = sys.modules[name] = types.ModuleType(name)
             module.__path__ = [str(root.joinpath(*name.split(".")))]
         sys.modules["vllm.config.parallel"].EPLBPolicyOption = definition(
-            "config/parallel.py", "EPLBPolicyOption", Literal=typing.Literal
+            "config/parallel.py", "EPLBPolicyOption", version, Literal=typing.Literal
         )
         yield importlib.import_module("vllm.distributed.eplb.policy")
     finally:
@@ -35,9 +35,9 @@ def policies():
         sys.modules.update(saved)
 
 
-def definition(path, name, **namespace):
+def definition(path, name, version=None, **namespace):
     """One top-level function or constant of a vLLM module, evaluated in `namespace`."""
-    for node in ast.parse((wheel("vllm") / "vllm" / path).read_text()).body:
+    for node in ast.parse((wheel("vllm", version) / "vllm" / path).read_text()).body:
         if name in (getattr(node, "name", None), *(ast.unparse(t) for t in getattr(node, "targets", ()))):
             exec(compile(ast.Module([node], []), path, "exec"), namespace)
             return namespace[name]

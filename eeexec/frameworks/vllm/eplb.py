@@ -1,6 +1,11 @@
-"""Expert placement as vLLM's EPLB policy: `--worker-extension-cls eeexec.frameworks.vllm.eplb.UseEeplan`."""
+"""Expert placement as vLLM's EPLB policy.
 
+`EEPLAN=experts` registers it, as does `--worker-extension-cls eeexec.frameworks.vllm.eplb.UseEeplan`.
+"""
+
+import dataclasses
 import inspect
+from typing import Any
 
 import torch
 
@@ -11,10 +16,11 @@ from eeplan._values import instance, whole
 __all__ = ["DefaultEplbPolicy", "register"]
 
 _PACKAGE = "vllm.distributed.eplb.policy"
+_STATS_FIELDS = ("global_expert_load_window", "num_replicas", "num_groups", "num_nodes", "num_gpus")
 
 
 class DefaultEplbPolicy:
-    """Stands in for vLLM's class of this name, and keeps experts on their ranks where it can."""
+    """Stands in for vLLM 0.33's class of this name, and keeps experts on their ranks where it can."""
 
     @classmethod
     def rebalance_experts(
@@ -46,23 +52,63 @@ class DefaultEplbPolicy:
         return torch.tensor(placement.slots).flatten(1)
 
 
+class StatsPolicy:
+    """The same policy for vLLM 0.35, which gathers the arguments in an `EplbStats`.
+
+    Asynchronous planning pickles it into a process that loads no plugin, so it holds no state.
+    """
+
+    def rebalance_experts(self, stats: Any, old_global_expert_indices: torch.Tensor | None = None) -> torch.Tensor:
+        return DefaultEplbPolicy.rebalance_experts(
+            weight=stats.global_expert_load_window,  # vLLM has already summed it over steps and replicas.
+            num_replicas=stats.num_replicas,
+            num_groups=stats.num_groups,
+            num_nodes=stats.num_nodes,
+            num_ranks=stats.num_gpus,
+            old_global_expert_indices=old_global_expert_indices,
+        )
+
+
+def _arguments(policy: Any) -> list[str]:
+    return [name for name in inspect.signature(policy.rebalance_experts).parameters if name != "self"]
+
+
+def fitting_policy() -> type:
+    """Our class for the installed vLLM, made a virtual subclass of its `AbstractEplbPolicy`."""
+    abstract = need("vllm", f"{_PACKAGE}:AbstractEplbPolicy")
+    need("vllm", f"{_PACKAGE}:AbstractEplbPolicy.rebalance_experts")
+    if others := sorted(abstract.__abstractmethods__ - {"rebalance_experts"}):
+        raise unknown("vllm", f"AbstractEplbPolicy also requires {', '.join(others)}")
+
+    theirs = _arguments(abstract)
+    policy: type
+    if theirs == _arguments(DefaultEplbPolicy):
+        policy = DefaultEplbPolicy
+    elif theirs == _arguments(StatsPolicy):
+        _check_stats(need("vllm", f"{_PACKAGE}:EplbStats"))
+        policy = StatsPolicy
+    else:
+        raise unknown("vllm", f"AbstractEplbPolicy.rebalance_experts takes {', '.join(theirs)}")
+    abstract.register(policy)
+    return policy
+
+
+def _check_stats(stats: type) -> None:
+    """A further field could be a constraint on the placement, which we would break without a word."""
+    fields = [field.name for field in dataclasses.fields(stats)] if dataclasses.is_dataclass(stats) else []
+    if set(fields) != set(_STATS_FIELDS):
+        raise unknown("vllm", f"EplbStats has the fields [{', '.join(fields)}], not [{', '.join(_STATS_FIELDS)}]")
+
+
 def register() -> None:
     """Make this the policy that vLLM calls "default". Every worker must call it before its model loads.
 
-    vLLM's configuration accepts no other name, and its asynchronous mode insists on this one.
+    vLLM's configuration accepts no other name.
     """
-    abstract, table = (
-        need("vllm", f"{_PACKAGE}:AbstractEplbPolicy"),
-        need("vllm", f"{_PACKAGE}:EPLB_POLICIES"),
-    )
-    if others := sorted(abstract.__abstractmethods__ - {"rebalance_experts"}):
-        raise unknown("vllm", f"AbstractEplbPolicy also requires {', '.join(others)}")
-    theirs = list(inspect.signature(need("vllm", f"{_PACKAGE}:AbstractEplbPolicy.rebalance_experts")).parameters)
-    if theirs != list(inspect.signature(DefaultEplbPolicy.rebalance_experts).parameters):
-        raise unknown("vllm", f"AbstractEplbPolicy.rebalance_experts takes {', '.join(theirs)}")
+    table = need("vllm", f"{_PACKAGE}:EPLB_POLICIES")
     if "default" not in table:
         raise unknown("vllm", "EPLB_POLICIES has no 'default'")
-    table["default"] = abstract.register(DefaultEplbPolicy)
+    table["default"] = fitting_policy()
 
 
 class _Extension:

@@ -1,0 +1,91 @@
+"""Tells checkpoints apart by their content, wherever they lie and whatever they are served as."""
+
+import hashlib
+import importlib
+import json
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+from eeexec.errors import ExecError
+
+_BUDGET = 512 * 2**20  # bytes to read, shared evenly among the tensors
+_WINDOW = 2**20
+_OTHER_FORMATS = ("pytorch_model*.bin", "adapter_model.bin", "*.gguf", "*.pt", "*.pth")
+
+
+class _Tensor(NamedTuple):
+    label: str  # its name, type and shape
+    path: Path
+    start: int
+    size: int
+
+
+def fingerprint(model: str, revision: str | None = None) -> str:
+    """A digest of a checkpoint's folder or file, or of a hub name that has been downloaded.
+
+    It covers every tensor's name, type and shape, and of a large tensor some evenly spread values. How safetensors are
+    split into files makes no difference. Raises `ExecError` if the weights are not on this host.
+    """
+    try:
+        tensors = sorted(tensor for path in _files(model, revision) for tensor in _tensors(path))
+        if not tensors:
+            raise ExecError(f"{model} has no weight files")
+        share = _BUDGET // len(tensors)
+        with ThreadPoolExecutor(16) as pool:  # On a network file system the time goes into waiting.
+            digests = pool.map(lambda tensor: _digest(tensor, share), tensors)
+            return hashlib.sha256(b"".join(digests)).hexdigest()[:16]
+    except (OSError, ImportError, ValueError, LookupError) as error:
+        raise ExecError(f"cannot read the weights of {model} ({error})") from error
+
+
+def _files(model: str, revision: str | None) -> list[Path]:
+    path = Path(model)
+    if path.is_file():
+        return [path]
+    if not path.is_dir():
+        config = importlib.import_module("huggingface_hub").try_to_load_from_cache(
+            model, "config.json", revision=revision
+        )
+        if not isinstance(config, str):
+            raise ExecError(f"{model} is neither a path nor in the Hugging Face cache")
+        path = Path(config).parent
+    index = path / "model.safetensors.index.json"
+    if index.exists():  # The folder may hold a second copy in another format.
+        return [path / name for name in set(json.loads(index.read_bytes())["weight_map"].values())]
+    for pattern in ("*.safetensors", *_OTHER_FORMATS):
+        if files := list(path.glob(pattern)):
+            return files
+    return []
+
+
+def _tensors(path: Path) -> Iterator[_Tensor]:
+    """A file of another format counts as one tensor."""
+    file_size = path.stat().st_size
+    if path.suffix != ".safetensors":
+        yield _Tensor(f"file of {file_size} bytes {path.name if '-of-' in path.name else ''}", path, 0, file_size)
+        return
+    with path.open("rb") as file:
+        header_size = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(min(header_size, file_size)))
+    for name, entry in header.items():
+        if name != "__metadata__":
+            start, stop = entry["data_offsets"]
+            yield _Tensor(f"{name} {entry['dtype']} {entry['shape']}", path, 8 + header_size + start, stop - start)
+
+
+def _digest(tensor: _Tensor, share: int) -> bytes:
+    """Reads `share` bytes at most, in windows from the tensor's first byte to its last."""
+    if tensor.size <= share:
+        window, offsets = tensor.size, [0]
+    else:
+        count = max(2, share // _WINDOW)
+        window = share // count
+        offsets = [(tensor.size - window) * n // (count - 1) for n in range(count)]
+    digest = hashlib.sha256(tensor.label.encode())
+    with tensor.path.open("rb", buffering=0) as file:
+        for offset in offsets:
+            file.seek(tensor.start + offset)
+            digest.update(file.read(window))
+    return digest.digest()

@@ -72,6 +72,15 @@ def _exists(module: str) -> bool:
     return spec is not None
 
 
+def replace_everywhere(module: ModuleType, name: str, ours: object) -> None:
+    """Set `module.name`, and the from-imports of it that the framework's other modules have already made."""
+    theirs = getattr(module, name)
+    package = module.__name__.partition(".")[0]
+    for other_name, other in list(sys.modules.items()):
+        if other_name.partition(".")[0] == package and getattr(other, "__dict__", {}).get(name) is theirs:
+            setattr(other, name, ours)
+
+
 def _stop(part: str, error: Exception) -> SystemExit:
     return SystemExit(f"eeplan cannot apply {part!r} of {VARIABLE}={os.environ.get(VARIABLE)}: {error}")
 

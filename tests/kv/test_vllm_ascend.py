@@ -1,5 +1,6 @@
 """The drop-ins for vllm-ascend's KV helpers, beside its own code."""
 
+import functools
 import itertools
 import sys
 from types import SimpleNamespace
@@ -12,16 +13,19 @@ import torch.distributed as dist
 from eeexec import local
 from eeexec.frameworks import InterfaceError
 from eeexec.frameworks.vllm_ascend import kv_transfer as ours
+from tests import peers
 from tests.peers import ascend_kv
 from tests.peers.ascend_kv import PORT, Side
 
 BLOCK = 4
 SRC, DST = list(range(100, 140)), list(range(200, 240))
+VERSIONS = peers.versions("vllm-ascend")
+pytestmark = pytest.mark.interface
 
 
-@pytest.fixture(scope="module")
-def theirs():
-    return ascend_kv.load()
+@pytest.fixture(scope="module", params=VERSIONS)
+def theirs(request):
+    return ascend_kv.load(version=request.param)
 
 
 def splits(function, heads, prefill, decode, prompt, request=0, **step):
@@ -141,17 +145,20 @@ def test_alignment_and_the_timeout_agree(theirs, monkeypatch):
         assert ours.get_transfer_timeout_value() == theirs.get_transfer_timeout_value()
 
 
-def _all_to_all(me):
+def _all_to_all(me, versions):
     dist.init_process_group("gloo", store=me.store(), rank=me.rank, world_size=me.size)
     key, value = torch.arange(2 * 6 * 2 * 4).view(2, 6, 2, 4) + 1000 * me.rank
-    expected = ascend_kv.load(dist.group.WORLD).kv_alltoall_and_rearrange(me.size, key, value)
+    wheels = [ascend_kv.load(dist.group.WORLD, version) for version in versions]
+    expected = [wheel.kv_alltoall_and_rearrange(me.size, key, value) for wheel in wheels]
     state = SimpleNamespace(get_p_tp_group=lambda: SimpleNamespace(device_group=dist.group.WORLD))
     with mock.patch.dict(sys.modules, {"vllm_ascend.distributed.parallel_state": state}):
         found = ours.kv_alltoall_and_rearrange(me.size, key, value)
-    return [[tensor.tolist() for tensor in pair] for pair in (found, expected)]
+    return [[tensor.tolist() for tensor in pair] for pair in (found, *expected)]
 
 
-def test_the_all_to_all_agrees_on_real_processes(theirs):
-    results = local.run(_all_to_all, 3)
-    assert all(found == expected for found, expected in results)
+def test_the_all_to_all_agrees_on_real_processes():
+    for version in VERSIONS:
+        peers.wheel("vllm-ascend", version)  # Not downloaded by three ranks at once.
+    for found, *expected in local.run(functools.partial(_all_to_all, versions=VERSIONS), 3):
+        assert expected == [found] * len(VERSIONS)
     assert ours.kv_alltoall_and_rearrange(1, None, None) == (None, None)

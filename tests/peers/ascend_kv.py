@@ -27,9 +27,9 @@ class Side(NamedTuple):
     dcp: int = 1
 
 
-def load(group=None):
+def load(group=None, version=None):
     """Its utils module, with the connector's planning methods added. `group` is the prefill all-to-all's."""
-    root, utils = wheel("vllm-ascend") / _FOLDER, ModuleType("ascend_kv_utils")
+    root, utils = wheel("vllm-ascend", version) / _FOLDER, ModuleType("ascend_kv_utils")
     stand_ins = {
         "vllm": ModuleType("vllm"),
         "vllm.logger": SimpleNamespace(logger=logging.Logger("ascend", logging.ERROR)),

@@ -1,10 +1,11 @@
 """vllm-ascend's sleep manager and its unit tests, run without vLLM or an NPU.
 
-`python -m tests.peers.ascend_sleep CHECKOUT` runs the manager's tests from a vllm-ascend checkout, against
-its own manager and against ours.
+`python -m tests.peers.ascend_sleep CHECKOUT` runs the manager's tests from a checkout of vllm-ascend 0.23.0,
+against its own manager and against ours.
 """
 
 import ast
+import functools
 import logging
 import runpy
 import sys
@@ -36,6 +37,35 @@ class GraphParams:
     attn_params: dict
 
 
+class CudaGraphManager:
+    def __init__(self):
+        self.graphs = {4: "graph"}
+        self._graphs_captured = True
+
+    def release_graphs(self):
+        self.graphs.clear()
+        self._graphs_captured = False
+
+
+def _globals(path):
+    """The names that a file assigns at its top level, each with its value if that is a literal."""
+    found = {}
+    for node in ast.parse(path.read_bytes()).body:
+        if isinstance(node, ast.Assign | ast.AnnAssign):
+            target = node.targets[0] if isinstance(node, ast.Assign) else node.target
+            found[ast.unparse(target)] = node.value.value if isinstance(node.value, ast.Constant) else None
+    return found
+
+
+@functools.cache
+def _version_globals(version):
+    """What tells the versions apart: the graph parameters and the anchor's name, of which each has one."""
+    root = wheel("vllm-ascend", version) / "vllm_ascend"
+    params = [name for name in _globals(root / "compilation/acl_graph.py") if name.endswith("_params")]
+    constants = {name: value for name, value in _globals(root / "utils.py").items() if name.startswith("SLEEP_")}
+    return params, constants
+
+
 def _install(path, **names):
     """The module at `path`, made with its parents if need be."""
     if path not in sys.modules:
@@ -53,21 +83,30 @@ def _forget():
 
 
 @contextmanager
-def framework(whose):
+def framework(whose, version=None):
     """Empty stand-ins for the globals that a manager reaches for, with "ours" or "theirs" as the manager."""
     earlier = _forget()
     try:
         found = SimpleNamespace(groups={}, moe_methods={}, npu=mock.Mock(mem_get_info=lambda: (0, 0)))
         _install("vllm.config", VllmConfig=object, set_current_vllm_config=nullcontext)
-        _install("vllm.distributed.parallel_state", _groups=found.groups)
+        found.new_group = mock.Mock()
+        _install(
+            "vllm.distributed.parallel_state",
+            _groups=found.groups,
+            get_world_group=lambda: SimpleNamespace(local_rank=3),
+            init_model_parallel_group=found.new_group,
+        )
+        _install("vllm.v1.worker.gpu.cudagraph_utils", CudaGraphManager=CudaGraphManager)
         _install("vllm.logger", logger=logging.getLogger("vllm"))
         _install("vllm.utils.mem_constants", GiB_bytes=2**30)
         _install("vllm_ascend.ops.fused_moe.moe_comm_method", _MoECommMethods=found.moe_methods)
-        params = dict.fromkeys(("_graph_params", "_draft_graph_params", "_draft_graph_prefill_params"))
+        found.params, constants = _version_globals(version)
+        _install("vllm_ascend.utils", **constants)
+        params = dict.fromkeys(found.params)
         found.acl_graph = _install("vllm_ascend.compilation.acl_graph", _acl_graph_wrappers=[], **params)
         found.module = ours if whose == "ours" else ModuleType(MANAGER)
         if whose == "theirs":
-            source = wheel("vllm-ascend") / f"{MANAGER.replace('.', '/')}.py"
+            source = wheel("vllm-ascend", version) / f"{MANAGER.replace('.', '/')}.py"
             exec(compile(source.read_text(), source, "exec"), vars(found.module))
         sys.modules[MANAGER] = _install("vllm_ascend.device_allocator").sleep_mem_optimized = found.module
         with mock.patch.object(torch, "npu", found.npu, create=True):

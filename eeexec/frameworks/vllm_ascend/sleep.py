@@ -3,6 +3,9 @@
 vllm-ascend's worker frees memory after `sleep()` and restores it before `wakeup(tags)`, so a plan's memory
 actions are only recorded here. All its ACL graphs are one set, and all its HCCL groups one group: they must
 be rebuilt in the order in which they were first made, which only vLLM's registry knows.
+
+The classes have the methods of every tested version. Two things differ between versions: where graphs are kept
+(`_keeps_graph_params`), and whether a sleep has a temporary anchor (`anchor_name`).
 """
 
 import logging
@@ -13,7 +16,8 @@ from typing import Any
 import attrs
 import torch
 
-from eeexec.frameworks._interface import need, reading
+from eeexec.frameworks._interface import InterfaceError, need, reading
+from eeexec.frameworks.vllm_ascend._anchor import TemporaryAnchor, anchor_name
 from eeplan import sleep as plans
 from eeplan._values import one_of
 from eeplan.views import format_bytes
@@ -33,9 +37,35 @@ def _npu() -> Any:
     return need(_ASCEND, "torch:npu")
 
 
+def _keeps_graph_params() -> bool:
+    """0.23 keeps what capture fills in module globals. Later, each graph manager keeps its own."""
+    return hasattr(need(_ASCEND, _ACL_GRAPH), "_graph_params")
+
+
+def _moe_comm_methods() -> list[Any]:
+    return list(need(_ASCEND, "vllm_ascend.ops.fused_moe.moe_comm_method:_MoECommMethods").values())
+
+
 def _every_graph_params() -> list[Any]:
     names = ("_graph_params", "_draft_graph_params", "_draft_graph_prefill_params")
     return [need(_ASCEND, f"{_ACL_GRAPH}:{name}") for name in names]
+
+
+def _insist_on_next_wake(worker: Any) -> None:
+    """Have the worker call its manager in its next `wake_up`.
+
+    0.35's worker stops doing so once the KV cache is back. If the weights come later, nobody would capture graphs.
+    """
+    if not hasattr(worker, "_extra_cleanup_pending"):
+        return
+    wake_up = worker.wake_up
+
+    def wake_up_with_manager(tags: list[str] | None = None) -> None:
+        worker.wake_up = wake_up
+        worker._extra_cleanup_pending = True
+        wake_up(tags)
+
+    worker.wake_up = wake_up_with_manager
 
 
 class SleepWakeupManager:
@@ -67,6 +97,10 @@ class SleepWakeupManager:
 
     def wakeup(self, tags: list[str] | None = None) -> None:
         self._apply(plans.plan_wake(self.state, tags=tags))
+        if self.state.can_run:
+            self.hccl.release_lifecycle_anchor()
+        else:
+            _insist_on_next_wake(self.hccl.worker)
 
     def _apply(self, plan: plans.SleepPlan) -> None:
         calls: dict[type[plans.Action], Callable[[], object]] = {
@@ -113,6 +147,12 @@ class AclGraphSleepWakeupManager:
     def reset_all_graph_params(cls) -> None:
         for params in _every_graph_params():
             cls.reset_graph_params(params)
+        cls.reset_graph()
+
+    @classmethod
+    @reading(_ASCEND)
+    def reset_graph(cls) -> None:
+        """Forget the piecewise graphs."""
         for wrapper in tuple(need(_ASCEND, f"{_ACL_GRAPH}:_acl_graph_wrappers")):
             wrapper.first_run_finished = False
             wrapper.concrete_aclgraph_entries.clear()
@@ -124,10 +164,26 @@ class AclGraphSleepWakeupManager:
         if getattr(full_graphs, "_graphs_captured", False):
             full_graphs._graphs_captured = False
 
+    @staticmethod
+    @reading(_ASCEND)
+    def reset_graph_manager(model_runner: Any) -> None:
+        """Release the full graphs of the model and of its drafter."""
+        manager_class = need("vllm", "vllm.v1.worker.gpu.cudagraph_utils:CudaGraphManager")
+        if model_runner.cudagraph_manager is not None:
+            model_runner.cudagraph_manager.release_graphs()
+        drafter = getattr(model_runner, "speculator", None)
+        for owned in getattr(drafter, "__dict__", {}).values():
+            if isinstance(owned, manager_class):
+                owned.release_graphs()
+
     def sleep(self) -> None:
-        self.clear_all_attention_workspaces()
-        self.reset_all_graph_params()
-        self.reset_model_runner_graph_manager(self._runner())
+        if _keeps_graph_params():
+            self.clear_all_attention_workspaces()
+            self.reset_all_graph_params()
+            self.reset_model_runner_graph_manager(self._runner())
+        else:
+            self.reset_graph()
+            self.reset_graph_manager(self._runner())
 
     def wakeup(self, tags: list[str] | None = None) -> None:
         """Called alone, it takes the weights to be back. If capturing fails, no graph is left."""
@@ -145,7 +201,10 @@ class HcclSleepWakeupManager:
     """Pending pipeline sends, HCCL groups and the MoE dispatchers that name their communicators."""
 
     def __init__(self, vllm_config: Any, worker: Any, *, anchor: str | None = None) -> None:
-        self.vllm_config, self.worker, self._anchor = vllm_config, worker, anchor
+        self.vllm_config = vllm_config
+        self.worker = worker
+        self._anchor = anchor
+        self._temporary_anchor = TemporaryAnchor()
 
     @staticmethod
     def iter_alive_group_coordinators() -> Iterator[Any]:
@@ -153,29 +212,79 @@ class HcclSleepWakeupManager:
         return iter({id(group): group for group in groups if group is not None}.values())
 
     @classmethod
+    def _model_groups(cls) -> list[Any]:
+        """All but the temporary anchor."""
+        groups = list(cls.iter_alive_group_coordinators())
+        if anchor_name() is None:
+            return groups
+        return [group for group in groups if group.group_name != anchor_name()]
+
+    @classmethod
     @reading(_ASCEND)
     def destroy_hccl(cls, *, keep: Any = None) -> int:
-        return sum(group.destroy_hccl() for group in cls.iter_alive_group_coordinators() if group is not keep)
+        return sum(group.destroy_hccl() for group in cls._model_groups() if group is not keep)
 
     @classmethod
     @reading(_ASCEND)
     def restore_hccl(cls) -> int:
-        return sum(group.restore_hccl() for group in cls.iter_alive_group_coordinators())
+        return sum(group.restore_hccl() for group in cls._model_groups())
+
+    @staticmethod
+    def prepare_moe_hccl_teardown() -> bool:
+        """Tell the MoE methods that their groups will go. False if one of them could not do without."""
+        for method in _moe_comm_methods():
+            try:
+                if prepare := getattr(method, "prepare_hccl_teardown", None):
+                    prepare()
+            except Exception:
+                _log.exception("%s cannot give up its HCCL group.", type(method).__name__)
+                return False
+        return True
 
     @staticmethod
     def refresh_moe_hccl_groups() -> None:
-        for method in need(_ASCEND, "vllm_ascend.ops.fused_moe.moe_comm_method:_MoECommMethods").values():
+        for method in _moe_comm_methods():
             if refresh := getattr(getattr(method, "token_dispatcher", None), "refresh_hccl_group", None):
                 refresh()
 
+    @staticmethod
+    def refresh_moe_hccl_runtime_state() -> None:
+        for method in _moe_comm_methods():
+            if refresh := getattr(method, "refresh_hccl_runtime_state", None):
+                refresh()
+
+    def release_lifecycle_anchor(self) -> bool:
+        """Collective. Call it once groups and graphs are back."""
+        return self._temporary_anchor.release()
+
     def sleep(self) -> None:
-        if self._drain():
+        if self._drain() and self._groups_may_go():
             _log.info("%d HCCL groups are destroyed.", self.destroy_hccl(keep=self._anchored()))
 
     def wakeup(self) -> None:
         with set_current_vllm_config(self.vllm_config):
             _log.info("%d HCCL groups are restored.", self.restore_hccl())
             self.refresh_moe_hccl_groups()
+            self.refresh_moe_hccl_runtime_state()
+
+    def _groups_may_go(self) -> bool:
+        """Hold the temporary anchor and prepare the MoE methods, in versions that need it."""
+        if anchor_name() is None:
+            return True
+        if torch.distributed.get_world_size() == 1:  # One rank can have no anchor.
+            return False
+        try:
+            self._temporary_anchor.hold()
+        except InterfaceError:
+            raise
+        except Exception:
+            _log.exception("HCCL groups stay through this sleep, since their anchor could not be built.")
+            return False
+        # Restoring a group is collective, so a rank that kept its groups alone would hang the others' wake.
+        if not self._temporary_anchor.on_every_rank(self.prepare_moe_hccl_teardown()):
+            _log.warning("HCCL groups stay through this sleep, since a rank's MoE method cannot give its group up.")
+            return False
+        return True
 
     def _drain(self) -> bool:
         """Finish sends and synchronise. False if there are no groups at all."""

@@ -17,7 +17,9 @@ from eeexec.step import DPSync, ForwardContext, MaskBuffer
 from eeplan import step
 from eeplan.views import Table
 from tests.peers.ascend_forward import ascend
-from tests.peers.sglang import NARROW, WIDE, sglang
+from tests.peers.sglang import sglang
+
+NARROW, WIDE = "0.5.20", "0.5.23"
 
 
 def race(case, inputs, theirs, library, drop_in, rounds=60):

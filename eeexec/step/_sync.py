@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
@@ -16,6 +17,9 @@ from eeplan import PlanError
 from eeplan._values import instance, seconds
 from eeplan.step import Decision, SyncConfig, decide
 from eeplan.step._row import checked_row
+
+# torch 2.13 gave this collective a public name.
+_ALL_GATHER = "all_gather_single" if hasattr(dist.ProcessGroup, "all_gather_single") else "_allgather_base"
 
 
 class DPSync:
@@ -43,7 +47,9 @@ class DPSync:
         """One tensor holds all rows, then the live flags, then this rank's row; a device has a host twin."""
         if self.config.carrier is None:
             return
-        ranks, width, device = self.config.ranks, self.config.width, self.config.carrier.device
+        ranks = self.config.ranks
+        width = self.config.width
+        device = self.config.carrier.device
         sizes = [ranks * width, ranks, width]
         with torch.inference_mode(False):
             try:
@@ -53,9 +59,11 @@ class DPSync:
                 raise PlanError(f"device={device!r} cannot hold the rows here; use one that this torch has") from error
             self._rows, self._live, self._row = torch.split(self._wire, sizes)
             self._slots = list(self._rows.view(ranks, width))
-            rows, live, self._staged = torch.split(self._host, sizes)
-        self._host_rows, self._host_live = rows.numpy().reshape(ranks, width), live.numpy()
-        self._host_row = self._staged.numpy()
+            rows, live, row = torch.split(self._host, sizes)
+        self._host_rows = rows.numpy().reshape(ranks, width)
+        self._host_live = live.numpy()
+        self._host_row = row.numpy()
+        self._absent_rows = np.tile(self.config._absent_row, (ranks, 1))
 
     def exchange(self, group: Group | dist.ProcessGroup | None, row: Sequence[int], *, live: Any = None) -> Decision:
         """Send `row` and decide from everyone's. `group` is unused where the sync is skipped.
@@ -68,8 +76,7 @@ class DPSync:
         if config.carrier is None:
             return decide(config, (row,))
         peers = group.process_group if isinstance(group, Group) else instance("group", group, dist.ProcessGroup)
-        if peers.size() != (size := config.elastic_world or config.ranks):
-            raise PlanError(f"group has {peers.size()} ranks and the config {size}; build both for the same ranks")
+        collective = config._collective_in(peers.size(), has_live_flags=live is not None)
         flags_on_device = False
         if isinstance(live, torch.Tensor):
             flags_on_device = not live.is_cpu
@@ -78,12 +85,18 @@ class DPSync:
             raise PlanError(f"live={reprlib.repr(live)} is not a flag for each rank; pass {config.ranks} of them")
 
         on_device = self._wire is not self._host
-        self._host_row[:] = row
+        if collective == "all_reduce":
+            self._host_rows.fill(0)
+            if (rank := peers.rank()) < config.ranks:  # a rank that is still joining has no slot
+                self._host_rows[rank] = row
+        else:
+            self._host_rows[:] = self._absent_rows  # a group that outlives a rank leaves its slot unwritten
+            self._host_row[:] = row
         if on_device:
-            self._row.copy_(self._staged, non_blocking=True)
+            self._wire.copy_(self._host, non_blocking=True)
         failure = None
         try:
-            self._collect(peers, config.carrier.collective)
+            self._collect(peers, collective)
         except RuntimeError as error:
             failure = str(error)
         if failure is not None:
@@ -98,14 +111,12 @@ class DPSync:
         return decide(config, self._host_rows, live=live)
 
     def _collect(self, peers: Any, collective: str) -> None:
-        options, wait = self._options, self._wait
+        options = self._options
+        wait = self._wait
         if collective == "all_gather":
-            peers._allgather_base(self._rows, self._row, options["all_gather"]).wait(*wait)
+            getattr(peers, _ALL_GATHER)(self._rows, self._row, options["all_gather"]).wait(*wait)
         elif collective == "gather_broadcast":
             peers.gather([] if peers.rank() else [self._slots], [self._row], options["gather"]).wait(*wait)
             peers.broadcast([self._rows], options["broadcast"]).wait(*wait)
         else:
-            self._rows.zero_()
-            if (rank := peers.rank()) < len(self._slots):  # a rank that is still joining has no slot
-                self._slots[rank].copy_(self._row)
             peers.allreduce([self._rows], options["all_reduce"]).wait(*wait)

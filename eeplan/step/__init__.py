@@ -32,7 +32,8 @@ from eeplan.step._forward import (
     profile_runs,
 )
 from eeplan.step._moe_comm import MoEComm
-from eeplan.step._row import ROW_FIELDS, Batch, Mode, sync_row
+from eeplan.step._row import Batch, sync_row
+from eeplan.step._row_format import ROW_FIELDS, Mode
 from eeplan.step._sync_config import Carrier, SyncConfig
 
 __all__ = [

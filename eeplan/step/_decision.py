@@ -12,25 +12,24 @@ from numpy.typing import ArrayLike, NDArray
 from eeplan._values import instance
 from eeplan.errors import PlanError
 from eeplan.step._fields import boolean, wholes
-from eeplan.step._row import (
+from eeplan.step._row import Row, checked_row
+from eeplan.step._row_format import (
     DECODE,
     EXTENDS,
-    IDLE,
+    GC_DUE,
+    LOGPROB_TOKENS,
     MODE,
     MODES,
     PREBUILT,
     RESTING,
+    TOKENS,
     VERIFY,
     Mode,
-    Row,
-    checked_row,
 )
 from eeplan.step._sync_config import SyncConfig
 from eeplan.views import Record, Shown
 
-# A rank that is not there has no tokens and blocks only the prefill graph, which needs every rank.
-_ABSENT = (0, 0, 1, 0, 1, int(IDLE), 0, 0, 1, 0, 0)
-_KNOWN_MODES = frozenset(MODES)
+_MOST_PLAUSIBLE_TOKENS = 2**30  # SGLang's bound; a larger count in an elastic world's slot is garbage
 
 
 @attrs.frozen
@@ -39,7 +38,12 @@ class Decision(Shown):
 
     The tuples have an item for each dp rank; `attention_pairs` is empty with rows of eight. `overlap_mode`
     is the mode that two-batch overlap runs in, or None. `receive_mode` is the bucket that SGLang's receive
-    skipper weighs this step by. `signal` is the highest that a live rank sent.
+    skipper weighs this step by. `signal` is the highest that a live rank sent, and `draft_vetoes` are the dp
+    ranks in which a live rank vetoed the drafter.
+
+    Rows of 16 also settle what the processes do together. All leave after this step if `shutting_down`, and all
+    collect garbage now if `collect_garbage`. `step_id` numbers a step that all launch; send it as the next
+    `last_step`. `departure_cleared` says that every dp rank is ready for ranks to retire.
     """
 
     tokens: tuple[int, ...]
@@ -55,6 +59,17 @@ class Decision(Shown):
     overlap_mode: Mode | None
     receive_mode: Mode | None
     signal: int
+    draft_vetoes: tuple[int, ...] = ()
+    shutting_down: bool = False
+    drain_states: tuple[int, ...] = ()
+    step_id: int | None = None
+    collect_garbage: bool = False
+    departure_cleared: bool = False
+
+    @property
+    def run_drafter(self) -> bool:
+        """Whether the drafter may run in this step. It has collectives of its own, so all run it or none."""
+        return not self.draft_vetoes
 
     @property
     def any_tokens(self) -> bool:
@@ -80,7 +95,10 @@ class Decision(Shown):
             "two-batch overlap": self.overlap_mode,
         }
         votes = ", ".join(name for name, vote in agreed.items() if vote) or "nothing"
-        return f"{sum(self.tokens):,} tokens on {len(self.tokens)} dp ranks; agreed on: {votes}"
+        headline = f"{sum(self.tokens):,} tokens on {len(self.tokens)} dp ranks; agreed on: {votes}"
+        if self.draft_vetoes:
+            headline += f"; drafter vetoed by dp rank {', '.join(map(str, self.draft_vetoes))}"
+        return headline
 
 
 def _array(name: str, values: Any, shape: tuple[int, ...], wanted: str) -> NDArray[Any]:
@@ -93,6 +111,16 @@ def _array(name: str, values: Any, shape: tuple[int, ...], wanted: str) -> NDArr
     return array.astype(np.int64, copy=False)
 
 
+def _without_garbage(config: SyncConfig, table: NDArray[Any]) -> NDArray[Any]:
+    """An elastic world's slots, with what a retiring rank may leave in its own cleared."""
+    cleared = table.copy()
+    counts = cleared[:, TOKENS : LOGPROB_TOKENS + 1]
+    counts[(counts < 0) | (counts > _MOST_PLAUSIBLE_TOKENS)] = 0
+    modes = cleared[:, MODE]
+    cleared[(cleared < 0).any(1) | (modes < 1) | (modes > len(config._format.modes))] = 0
+    return cleared
+
+
 def _counted(config: SyncConfig, rows: ArrayLike, live: ArrayLike | None) -> NDArray[Any]:
     """The rows, with absent ranks made idle."""
     if config.carrier is None:
@@ -101,52 +129,93 @@ def _counted(config: SyncConfig, rows: ArrayLike, live: ArrayLike | None) -> NDA
     present = None
     if live is not None:
         flags = _array("live", live, (config.ranks,), "a flag for each rank")
-        if (values := set(flags.tolist())) - {0, 1}:
+        values = set(flags.tolist())
+        if not values <= {0, 1}:
             raise PlanError(f"live={reprlib.repr(live)} is not a flag for each rank; pass booleans")
         if 0 in values:
             present = flags != 0
-    if config.elastic_world is not None and np.count_nonzero(table[:, MODE]) < config.ranks:
-        present = table.any(1) if present is None else present & table.any(1)
+    if config.elastic_world is not None:
+        if config._format.outlives_faults:
+            table = _without_garbage(config, table)
+        if np.count_nonzero(table[:, MODE]) < config.ranks:
+            filled = table.any(1)
+            present = filled if present is None else present & filled
     if present is None:
         return table
-    return np.where(present[:, None], table, _ABSENT[: config.row_width] + (0,) * config.signal)
+    return np.where(present[:, None], table, config._absent_row)
+
+
+def _bad_rows(config: SyncConfig, leaders: NDArray[Any]) -> PlanError:
+    rows = leaders.tolist()
+    rank = next(rank for rank, row in enumerate(rows) if min(row) < 0 or row[MODE] not in config._format.modes)
+    return PlanError(f"rows holds {rows[rank]} for dp rank {rank}; pass what sync_row gave")
+
+
+def _receive_mode(working: set[Mode]) -> Mode | None:
+    if not working:
+        return None
+    if not working <= {DECODE, VERIFY}:
+        return Mode.EXTEND
+    return DECODE if DECODE in working else VERIFY
+
+
+def _draft_vetoes(config: SyncConfig, table: NDArray[Any]) -> tuple[int, ...]:
+    vetoes = table[:, config.fields.index("draft_veto")]
+    dp_ranks = vetoes.nonzero()[0] // (config.tp * config.cp)
+    return tuple(sorted(set(dp_ranks.tolist())))
 
 
 def decide(config: SyncConfig, rows: ArrayLike, *, live: ArrayLike | None = None) -> Decision:
     """One decision from every rank's row, in rank order; from `[row]` alone where the sync is skipped.
 
-    A dp rank's first member speaks for it. `live` has a flag for each rank, and must be the same on all. A
-    rank that is not live counts as idle whatever its row holds, as does an elastic world's empty slot.
+    A dp rank's first member speaks for it, but any member can veto the drafter, signal or be due to collect
+    garbage. `live` has a flag for each rank, and must be the same on all. A rank that is not live counts as
+    idle whatever its row holds, as does an elastic world's empty slot.
     """
     table = _counted(instance("config", config, SyncConfig), rows, live)
     leaders = table[:: config.tp * config.cp]
-    tokens, scored, decode_graph, extend, overlap, modes, prefill_graph, prefix, *wide = leaders.T.tolist()
-    seen = set(modes)
-    if not seen <= _KNOWN_MODES or leaders.item(leaders.argmin()) < 0:
-        rank, row = next((r, row) for r, row in enumerate(leaders.tolist()) if min(row) < 0 or row[MODE] not in MODES)
-        raise PlanError(f"rows holds {row} for dp rank {rank}; pass what sync_row gave")
-    draft_graph, health_check, pairs = wide[:3] if config.row_width > 8 else ((), (), ())
+    tokens, scored, decode_graph, extend, overlap, codes, prefill_graph, prefix, *later = leaders.T.tolist()
+    mode_of = config._format.modes
+    seen = set(codes)
+    if not seen <= mode_of.keys() or leaders.item(leaders.argmin()) < 0:
+        raise _bad_rows(config, leaders)
+    if Mode.SPLIT_PREFILL in seen:  # the one number that formats read differently
+        codes = [int(mode_of[code]) for code in codes]
+    working = {mode_of[code] for code in seen - RESTING}
+    overlaps = config.two_batch_overlap and len(working) == 1 and all(overlap)
 
-    working = seen - RESTING
-    only = MODES[min(working)] if len(working) == 1 else None
-    if not working or only is VERIFY or only is DECODE:
-        receive_mode = only
-    else:
-        receive_mode = DECODE if working == {DECODE, VERIFY} else Mode.EXTEND
+    draft_graph = health_check = pairs = shutting_down = drain_states = ()
+    step_id = None
+    collect_garbage = departure_cleared = False
+    if config.row_width >= 11:
+        draft_graph, health_check, pairs, *later = later
+    if config.row_width >= 16:
+        shutting_down, drain_states, last_steps, _, departure_pending, *later = later
+        if config._numbers_steps and any(tokens):
+            step_id = max(last_steps) + 1  # so a rank that has rejoined catches up
+        collect_garbage = bool(np.count_nonzero(table[:, GC_DUE]))
+        departure_cleared = config.dp == 1 or not any(departure_pending)
+
     return Decision(
-        tuple(tokens),
-        tuple(scored),
-        tuple(modes),
-        tuple(pairs),
-        any(extend),
-        all(decode_graph),
-        all(prefill_graph),
-        all(draft_graph),
-        any(health_check),
-        max(prefix) if any(prefix) else 0,
-        only if config.two_batch_overlap and all(overlap) else None,
-        receive_mode,
-        int(table[:, -1].max()) if config.signal else 0,
+        tokens=tuple(tokens),
+        logprob_tokens=tuple(scored),
+        modes=tuple(codes),
+        attention_pairs=tuple(pairs),
+        any_extend=any(extend),
+        decode_graph=all(decode_graph),
+        prefill_graph=all(prefill_graph),
+        draft_graph=all(draft_graph),
+        health_check=any(health_check),
+        max_prefix=max(prefix) if any(prefix) else 0,
+        overlap_mode=min(working) if overlaps else None,
+        receive_mode=_receive_mode(working),
+        signal=int(table[:, -1].max()) if config.signal else 0,
+        draft_vetoes=_draft_vetoes(config, table) if config.draft_veto else (),
+        shutting_down=any(shutting_down),
+        drain_states=tuple(drain_states),
+        step_id=step_id,
+        collect_garbage=collect_garbage,
+        departure_cleared=departure_cleared,
     )
 
 
@@ -187,16 +256,23 @@ def plan_action(config: SyncConfig, decision: Decision, row: Row, *, global_toke
     instance("config", config, SyncConfig)
     instance("decision", decision, Decision)
     row = checked_row(config, row)
-    mode, synced = MODES[row[MODE]], config.carrier is not None
-    if len(decision.tokens) != (config.dp if synced else 1):
+    if len(decision.tokens) != (1 if config.carrier is None else config.dp):
         raise PlanError(f"decision has {len(decision.tokens)} dp ranks; pass what decide gave for this config")
+    return action_of(config, decision, row, boolean("global_tokens", global_tokens))
 
+
+def action_of(config: SyncConfig, decision: Decision, row: Row, global_tokens: bool) -> Action:
+    """`plan_action`, for a caller that has just made `row` and `decision` from this config."""
+    mode = config._format.modes[row[MODE]]
+    synced = config.carrier is not None
     tokens: tuple[int, ...] | None
     logprob_tokens: tuple[int, ...] | None
-    if not boolean("global_tokens", global_tokens):
-        tokens, logprob_tokens = row[:1], row[1:2]
+    if not global_tokens:
+        tokens = (row[TOKENS],)
+        logprob_tokens = (row[LOGPROB_TOKENS],)
     elif synced or config.dp == 1:
-        tokens, logprob_tokens = decision.tokens, decision.logprob_tokens
+        tokens = decision.tokens
+        logprob_tokens = decision.logprob_tokens
     else:
         tokens = logprob_tokens = None
 

@@ -1,6 +1,5 @@
 """The first part of the DP sync: a rank's batch as one row of integers."""
 
-import enum
 import reprlib
 from collections.abc import Sequence
 from operator import mul
@@ -10,47 +9,12 @@ import attrs
 from eeplan._values import instance, whole
 from eeplan.errors import PlanError
 from eeplan.step._fields import MAX_TOKENS, boolean, wholes
+from eeplan.step._row_format import DECODE, EXTENDS, IDLE, MODE, PREFILLS, RESTING, VERIFY, Mode
 from eeplan.step._sync_config import SyncConfig
 
 Row = tuple[int, ...]
 
-ROW_FIELDS = (
-    "tokens",
-    "logprob_tokens",
-    "decode_graph",
-    "extend",
-    "two_batch_overlap",
-    "mode",
-    "prefill_graph",
-    "max_prefix",
-    "draft_graph",  # this and the rest only with row_width=11
-    "health_check",
-    "attention_pairs",
-)
-
-
-class Mode(enum.IntEnum):
-    """What a batch does. Names and values are SGLang's. A PREBUILT batch's cache came from elsewhere."""
-
-    EXTEND = 1
-    DECODE = 2
-    MIXED = 3
-    IDLE = 4
-    TARGET_VERIFY = 5
-    DRAFT_EXTEND_V2 = 6
-    PREBUILT = 7
-    SPLIT_PREFILL = 8
-    DLLM_EXTEND = 9
-
-
-# Plain names: reading a member from its enum is slow, and these are read on every step.
-DECODE, IDLE, VERIFY, PREBUILT = Mode.DECODE, Mode.IDLE, Mode.TARGET_VERIFY, Mode.PREBUILT
-RESTING = frozenset({IDLE, PREBUILT})
-PREFILLS = frozenset({Mode.EXTEND, Mode.MIXED})
-EXTENDS = PREFILLS | {VERIFY, Mode.SPLIT_PREFILL, Mode.DLLM_EXTEND}
 _SPLITTABLE = RESTING | {DECODE, VERIFY}
-MODES = {int(mode): mode for mode in Mode}
-MODE = ROW_FIELDS.index("mode")
 
 
 @attrs.frozen(init=False)
@@ -93,7 +57,8 @@ class Batch:
     ) -> None:
         instance("mode", mode, Mode)
         lens = wholes("extend_lens", extend_lens)
-        prefixes, starts = wholes("prefix_lens", prefix_lens), wholes("logprob_starts", logprob_starts)
+        prefixes = wholes("prefix_lens", prefix_lens)
+        starts = wholes("logprob_starts", logprob_starts)
         requests = len(lens) if requests is None else whole("requests", requests, 0, MAX_TOKENS)
         listed = 0 if mode is DECODE or mode in RESTING else requests
         if len(lens) != listed or len(prefixes) not in (0, listed) or len(starts) not in (0, listed):
@@ -132,54 +97,105 @@ class Batch:
 _NO_BATCH = Batch(IDLE)
 
 
-def sync_row(config: SyncConfig, batch: Batch | None, *, signal: int = 0) -> Row:
-    """This rank's counts and votes, in the order of `ROW_FIELDS`. None is a rank with nothing to run.
+def sync_row(
+    config: SyncConfig,
+    batch: Batch | None,
+    *,
+    signal: int = 0,
+    draft_veto: bool = False,
+    shutting_down: bool = False,
+    drain_state: int = 0,
+    last_step: int = 0,
+    gc_due: bool = False,
+    ready_to_depart: bool = False,
+) -> Row:
+    """This rank's counts and votes, in the order of `config.fields`. None is a rank with nothing to run.
 
     `signal` lets the caller agree on something of its own, such as a resize, without another collective.
+    `draft_veto` says that this rank cannot run the drafter in this step, so that none does. The rest is the
+    state of the rank's process, which only rows of 16 carry; `Decision` says what becomes of each.
     """
     instance("config", config, SyncConfig)
     batch = _NO_BATCH if batch is None else instance("batch", batch, Batch)
-    mode, lens, prefixes = batch.mode, batch.extend_lens, batch.prefix_lens
+    row = _counts_and_votes(config, batch)
+    if config.row_width >= 11:
+        draft_graph = batch.draft_replayable or batch.mode in RESTING
+        row += (1 if draft_graph else 0, 1 if batch.health_check else 0, _attention_pairs(batch))
+
+    process = (
+        1 if boolean("shutting_down", shutting_down) else 0,
+        whole("drain_state", drain_state),
+        whole("last_step", last_step),
+        1 if boolean("gc_due", gc_due) else 0,
+        0 if boolean("ready_to_depart", ready_to_depart) else 1,
+    )
+    if config.row_width >= 16:
+        row += process
+    elif shutting_down or drain_state or last_step or gc_due or ready_to_depart:
+        raise PlanError(
+            "shutting_down, drain_state, last_step, gc_due and ready_to_depart have no place in a row of "
+            f"{config.row_width}; build the SyncConfig with row_width=16"
+        )
+
+    if config.draft_veto:
+        row += (1 if boolean("draft_veto", draft_veto) else 0,)
+    elif boolean("draft_veto", draft_veto):
+        raise PlanError("draft_veto=True has no place in the row; build the SyncConfig with draft_veto=True")
+
+    if config.signal:
+        row += (whole("signal", signal),)
+    elif whole("signal", signal):
+        raise PlanError(f"signal={signal} has no place in the row; build the SyncConfig with signal=True")
+    return row
+
+
+def _counts_and_votes(config: SyncConfig, batch: Batch) -> Row:
+    """The eight integers that every row starts with."""
+    mode = batch.mode
+    code = config._format.codes.get(mode)
+    if code is None:
+        raise PlanError(f"mode={mode.name} has no number in a row of {config.row_width}; use row_width=8 or 11")
     resting = mode in RESTING
 
     if batch.logprob_starts:
-        scored = sum([new - start if new > start else 1 for new, start in zip(lens, batch.logprob_starts, strict=True)])
+        spans = zip(batch.extend_lens, batch.logprob_starts, strict=True)
+        scored = sum([new - start if new > start else 1 for new, start in spans])
     else:
         scored = 0 if resting else batch.requests
 
+    max_prefix = 0
     if mode in PREFILLS:
         prefill_graph = config.prefill_graphs is not None and batch.replayable
         overlap = config.all_to_all != "low_latency"
+        if config.prefill_graphs == "full":
+            max_prefix = max(batch.prefix_lens, default=0)
     else:
         as_extend = mode is DECODE and config._decode_can_extend and not batch.decode_only
         prefill_graph = mode is IDLE or (as_extend and batch.replayable)
         overlap = mode in _SPLITTABLE
 
-    row: Row = (
+    return (
         batch.tokens,
         scored,
         1 if config.decode_graphs and (resting or mode is DECODE) else 0,
         1 if mode in EXTENDS else 0,
         1 if config.two_batch_overlap and overlap else 0,
-        int(mode),
+        code,
         1 if prefill_graph else 0,
-        max(prefixes) if prefixes and config.prefill_graphs == "full" and mode in PREFILLS else 0,
+        max_prefix,
     )
-    if config.row_width > 8:
-        if lens:  # each new token attends to its prefix, to the new tokens before it and to itself
-            pairs = sum(map(mul, lens, prefixes)) + (sum(map(mul, lens, lens)) + sum(lens)) // 2
-        else:
-            pairs = batch.context_tokens if mode is DECODE else 0
-        row += (1 if resting or batch.draft_replayable else 0, 1 if batch.health_check else 0, pairs)
-    if config.signal:
-        return (*row, whole("signal", signal))
-    if whole("signal", signal):
-        raise PlanError(f"signal={signal} has no place in the row; build the SyncConfig with signal=True")
-    return row
+
+
+def _attention_pairs(batch: Batch) -> int:
+    """Each new token attends to its prefix, to the new tokens before it and to itself."""
+    lens = batch.extend_lens
+    if not lens:
+        return batch.context_tokens if batch.mode is DECODE else 0
+    return sum(map(mul, lens, batch.prefix_lens)) + (sum(map(mul, lens, lens)) + sum(lens)) // 2
 
 
 def checked_row(config: SyncConfig, values: Sequence[int]) -> Row:
     row = wholes("row", values)
-    if len(row) != config.width or row[MODE] not in MODES or sum(row) >> 63:
+    if len(row) != config.width or row[MODE] not in config._format.modes or sum(row) >> 63:
         raise PlanError(f"row={reprlib.repr(row)} is not a row of this config; pass what sync_row gave")
     return row

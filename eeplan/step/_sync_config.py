@@ -7,6 +7,7 @@ import attrs
 from eeplan._values import MAX_RANKS, one_of, whole
 from eeplan.errors import PlanError
 from eeplan.step._fields import flag, number, text, word
+from eeplan.step._row_format import ABSENT, FORMATS, RowFormat
 
 
 @attrs.frozen
@@ -28,6 +29,7 @@ class SyncConfig:
     dp: int = number(1, 1, MAX_RANKS)
     tp: int = number(1, 1, MAX_RANKS)
     cp: int = number(1, 1, MAX_RANKS)
+    pp: int = number(1, 1, MAX_RANKS)  # each stage has a sync of its own
     skip: bool = flag()  # the deployment vouches that ranks need no sync
     dwdp: bool = flag()  # ranks fetch weights, not tokens, so with `skip` they need no idle batches
 
@@ -47,13 +49,22 @@ class SyncConfig:
     offloaded: bool = flag()  # device memory is released
     elastic_ep: int | None = number(None, 1, MAX_RANKS)  # ranks that serve, once the world has grown
     elastic_world: int | None = number(None, 1, MAX_RANKS)  # ranks of that world, joining ones included
-    row_width: int = number(8, 8, 11)  # as SGLang 0.5.20 sends, or 11 as 0.5.23 does
-    signal: bool = flag()  # rows end in one more integer, of the caller's; SGLang's ranks cannot read them
+
+    # What a row holds. SGLang's ranks cannot read a row with `draft_veto` or `signal`.
+    row_width: int = number(8, 8, 16)  # as SGLang 0.5.20 sends, 11 as 0.5.23 does, or 16 as 1.0.1 does
+    draft_veto: bool = flag()  # one more integer, by which any rank can keep the drafter from running
+    signal: bool = flag()  # one more integer, the last, which is the caller's
 
     def __attrs_post_init__(self) -> None:
         whole("dp * tp * cp", self.ranks, 1, MAX_RANKS)
-        one_of("row_width", self.row_width, (8, 11))
-        ep, world = self.elastic_ep, self.elastic_world
+        one_of("row_width", self.row_width, FORMATS)
+        if self.draft_veto and self.skip and self.dp > 1 and not self.dwdp:
+            raise PlanError(
+                f"draft_veto=True cannot work with skip=True: a veto would not reach the dp={self.dp} ranks, "
+                "which would wait for each other in the drafter; use skip=False"
+            )
+        ep = self.elastic_ep
+        world = self.elastic_world
         if ep is None and world is None:
             return
         if ep != self.ranks:
@@ -70,9 +81,15 @@ class SyncConfig:
         return self.dp * self.tp * self.cp
 
     @cached_property
+    def fields(self) -> tuple[str, ...]:
+        """The names of a row's integers, in order."""
+        ours = {"draft_veto": self.draft_veto, "signal": self.signal}
+        return (*self._format.fields, *(name for name, wanted in ours.items() if wanted))
+
+    @cached_property
     def width(self) -> int:
         """How many integers a rank sends."""
-        return self.row_width + self.signal
+        return len(self.fields)
 
     @cached_property
     def carrier(self) -> Carrier | None:
@@ -81,9 +98,35 @@ class SyncConfig:
             return None
         if self.elastic_world is not None:
             return Carrier("world", self.device, "all_reduce")
-        group, device = ("device", self.device) if self.prefer_device and not self.offloaded else ("cpu", "cpu")
-        through_root = self.row_width == 11 and device == "cpu" and self.ranks > 2
+        if self.prefer_device and not self.offloaded:
+            group, device = "device", self.device
+        else:
+            group, device = "cpu", "cpu"
+        through_root = self._format.through_root and device == "cpu" and self.ranks > 2
         return Carrier(group, device, "gather_broadcast" if through_root else "all_gather")
+
+    def _collective_in(self, size: int, *, has_live_flags: bool) -> str:
+        """The collective that carries the rows in a group that counts `size` ranks."""
+        assert self.carrier is not None
+        expected = self.elastic_world or self.ranks
+        if size == expected:
+            return self.carrier.collective
+        if size < expected and has_live_flags and self._format.outlives_faults and self.elastic_world is None:
+            return "all_gather"  # the slots of the ranks that it lost keep the absent row
+        raise PlanError(f"group has {size} ranks and the config {expected}; build both for the same ranks")
+
+    @cached_property
+    def _format(self) -> RowFormat:
+        return FORMATS[self.row_width]
+
+    @cached_property
+    def _absent_row(self) -> tuple[int, ...]:
+        return tuple(ABSENT[name] for name in self.fields)
+
+    @cached_property
+    def _numbers_steps(self) -> bool:
+        """Whether all ranks are sure to read the same rows, and so can give a step the same id."""
+        return self.carrier is not None and self.elastic_world is None and self.pp == 1
 
     @cached_property
     def _decode_can_extend(self) -> bool:

@@ -16,7 +16,6 @@ from tests.peers import wheel
 from tests.peers.source import definitions, installed, module, run_file
 
 DP_ATTN = "sglang.srt.managers.scheduler_components.dp_attn"
-NARROW, WIDE = "0.5.20", "0.5.23"
 
 
 class Struct:
@@ -50,6 +49,7 @@ class Batch:
         probe=False,
         draft_graph=None,
         folded=False,
+        bidirectional=False,
     ):
         self.forward_mode, self.return_logprob, self.has_grammar = mode, logprobs, grammar
         self.reqs = [NS(rid="HEALTH_CHECK" if probe else "r", beam_group=beam or None) for _ in lens]
@@ -59,6 +59,7 @@ class Batch:
         self.seq_lens_cpu = torch.tensor(lens, dtype=torch.int64)
         self.input_embeds, self.replace_embeds, self.multimodal_inputs = "input", "replace", [None]
         self.encoder_swa_reset = [True] * len(lens) if folded else None
+        self.has_bidir_reqs, self.decoding_reqs = bidirectional, None
         verifies = mode.is_target_verify()
         self.spec_info = None
         if verifies or draft_graph is not None:
@@ -93,6 +94,8 @@ class Batch:
 class Scheduler:
     """One rank: `attn` is SGLang's dp_attn module, and `configure` sets what its stand-ins answer."""
 
+    departing = False
+
     def configure(
         self,
         dp=2,
@@ -121,7 +124,12 @@ class Scheduler:
         dwdp=False,
         device_group=None,
         carry=True,
+        pp=1,
+        replicas=False,
+        votes=None,
+        departing=False,
     ):
+        """`votes` holds the local values of those of SGLang 1.0's votes that the caller passes, by argument."""
         self.prefill, self.overlap, self.ssm, self.elastic = prefill, overlap, ssm, elastic
         self.a2a, self.deepep = NS(is_none=lambda: a2a is None), self.DeepEPMode(a2a or "auto")
         self.memory, self.exec = NS(enable_hisparse=hisparse), NS(overlap=NS(enable_two_batch_overlap=overlap))
@@ -135,6 +143,11 @@ class Scheduler:
             active_ranks_cpu=flags,
         )
         self.parallel = NS(num_dp_ranks=dp, attn_tp_size=tp, attn_cp_size=cp, tp_group=tp_group, world_group=tp_group)
+        vars(self.parallel).update(pp_size=pp, attn_dp_size=1 if replicas else dp)
+        self.schedule = NS(
+            disable_overlap_schedule=not overlap_schedule, runs_ahead_of_forwards=overlap_schedule or pp > 1
+        )
+        self.departing, self.departure_cleared, self.fences = departing, None, 0
         self.attn._ENABLE_METRICS_DP_ATTENTION = metrics
         for name, value in zip(ENVIRONMENT, (skip, on_device, coordinate), strict=True):
             os.environ.pop(name, None)
@@ -150,16 +163,36 @@ class Scheduler:
             "get_idle_batch": lambda: self.batch("IDLE"),
             "disable_cuda_graph": not decode_graphs,
             "require_mlp_tp_gather": gather,
-            "disable_overlap_schedule": not overlap_schedule,
             "offload_tags": {"weights"} if offload else set(),
             "dwdp": dwdp,
         }
-        if self.version == NARROW:
-            self.arguments.update(dp_size=dp, attn_tp_size=tp, attn_cp_size=cp, tp_group=tp_group)
-        else:
-            self.arguments.update(
-                draft_require_mlp_tp_gather=draft_gather, sync_wait_carry=NS(seconds=0.0) if carry else None
-            )
+        by_release = {
+            "disable_overlap_schedule": not overlap_schedule,
+            "dp_size": dp,
+            "attn_tp_size": tp,
+            "attn_cp_size": cp,
+            "tp_group": tp_group,
+            "draft_require_mlp_tp_gather": draft_gather,
+            "sync_wait_carry": NS(seconds=0.0) if carry else None,
+        }
+        self.arguments |= {name: value for name, value in by_release.items() if name in self.parameters}
+        for name, value in (votes or {}).items():
+            if name in self.parameters:
+                self.arguments[name] = self._vote(name, value)
+
+    def _vote(self, name, value):
+        if name != "step_counter":
+            return getattr(self.attn, VOTES[name])(value)
+        counter = self.attn.DPStepCounter()
+        counter.last = value
+        return counter
+
+    def state(self):
+        """What a sync leaves beside the batch."""
+        votes = {name: self.arguments[name] for name in VOTES if name in self.arguments}
+        state = {f"{name}.{slot}": getattr(vote, slot) for name, vote in votes.items() for slot in vote.__slots__}
+        carry = self.arguments.get("sync_wait_carry")
+        return state | {"cleared": self.departure_cleared, "fences": self.fences, "wait": carry and carry.seconds > 0}
 
     def batch(self, mode, *args, **kwargs):
         return None if mode is None else Batch(self.attn.ForwardMode[mode], *args, **kwargs)
@@ -171,6 +204,12 @@ class Scheduler:
         return owner.maybe_convert_decode_to_extend(None, batch)
 
 
+VOTES = {
+    "shutdown_vote": "DPShutdownVote",
+    "drain_column": "DPDrainColumn",
+    "step_counter": "DPStepCounter",
+    "full_gc_vote": "DPFullGCVote",
+}
 ENVIRONMENT = (
     "SGLANG_SCHEDULER_SKIP_ALL_GATHER",
     "SGLANG_NCCL_ALL_GATHER_IN_OVERLAP_SCHEDULER_SYNC_BATCH",
@@ -178,10 +217,9 @@ ENVIRONMENT = (
 )
 
 
-def _their_code(root, rank, scope):
-    """Define in `scope` what dp_attn imports and can run here."""
+def _their_code(root, rank, scope, origins):
+    """Define in `scope` what dp_attn imports and can run here. `origins` has the module of each import."""
     wanted = {
-        "model_executor/forward_batch_info.py": ["ForwardMode"],
         "layers/moe/utils.py": ["DeepEPMode"],
         "managers/scheduler_components/recv_skipper.py": ["SchedulerRecvSkipper"],
         "observability/metrics_collector.py": ["DPCooperationInfo"],
@@ -195,13 +233,16 @@ def _their_code(root, rank, scope):
             "_split_array_by_balanced_sum",
         ],
     }
-    if rank.version == WIDE:
-        wanted["observability/metrics_collector.py"].append("DPBalanceStats")
-        wanted["managers/utils.py"] = ["is_health_check_generate_req"]
-        wanted["managers/scheduler_components/metrics_reporter.py"] = [
-            "_decode_total_seq_lens",
-            "_prefill_attention_pairs",
-        ]
+    imported = (
+        "ForwardMode",
+        "DPBalanceStats",
+        "is_health_check_generate_req",
+        "_decode_total_seq_lens",
+        "_prefill_attention_pairs",
+    )
+    for name in origins.keys() & imported:
+        path = origins[name].removeprefix("sglang.srt.").replace(".", "/")
+        wanted.setdefault(f"{path}.py", []).append(name)
     for path, names in wanted.items():
         definitions(root / path, names, scope)
     environ = module("environ")
@@ -223,10 +264,14 @@ def _their_code(root, rank, scope):
 
 
 @contextmanager
-def sglang(version=WIDE):
+def sglang(version=None):
     """A `Scheduler`, with `sglang.srt...` importable meanwhile."""
     root, rank = wheel("sglang", version) / "sglang" / "srt", Scheduler()
-    rank.version = version
+    path = root / "managers/scheduler_components/dp_attn.py"
+    imports = [n for n in ast.walk(ast.parse(path.read_bytes())) if isinstance(n, ast.ImportFrom)]
+    imports = [n for n in imports if n.module.startswith("sglang")]
+    origins = {alias.name: node.module for node in imports for alias in node.names}
+    dp_width = "dp_gather_width" if "dp_gather_width" in origins else "get_attention_dp_size"
     everything = module(
         "sglang",
         Enum=enum.Enum,
@@ -241,6 +286,8 @@ def sglang(version=WIDE):
         all_gather_single=lambda *args, **kwargs: dist.all_gather_single(*args, **kwargs),
         attn_replica_size=lambda: rank.parallel.attn_tp_size * rank.parallel.attn_cp_size,
         check_cuda_graph_backend=lambda phase, backend: rank.prefill == backend,
+        departure_observe=lambda cleared: setattr(rank, "departure_cleared", cleared),
+        departure_pending=lambda: not rank.departing,
         folded_replay_rows=lambda batch: sum(batch.prefix_lens),
         get_cp_strategy=lambda: rank.cp_strategy,
         get_deepep_mode=lambda: rank.deepep,
@@ -248,25 +295,25 @@ def sglang(version=WIDE):
         get_memory=lambda: rank.memory,
         get_moe_a2a_backend=lambda: rank.a2a,
         get_parallel=lambda: rank.parallel,
+        get_schedule=lambda: rank.schedule,
         get_tbo_token_distribution_threshold=lambda: 0.48,
         get_tp_group=lambda: rank.parallel.tp_group,
         get_world_group=lambda: rank.parallel.world_group,
         is_tbo_enabled=lambda: rank.overlap,
         uses_ssm_state=lambda model: rank.ssm,
         world_dp_gather_enabled=lambda: rank.elastic is not None,
-        **{"dp_gather_width" if version == WIDE else "get_attention_dp_size": lambda: rank.parallel.num_dp_ranks},
+        **{dp_width: lambda: rank.parallel.num_dp_ranks},
     )
-    path = root / "managers/scheduler_components/dp_attn.py"
-    imports = [n for n in ast.walk(ast.parse(path.read_bytes())) if isinstance(n, ast.ImportFrom)]
-    imports = [n for n in imports if n.module.startswith("sglang")]
     rank.attn = module(DP_ATTN)
     environment = {name: os.environ.get(name) for name in ENVIRONMENT}
     with installed([everything, rank.attn]):
-        _their_code(root, rank, vars(everything))
-        unused = {alias.name: None for node in imports for alias in node.names}
+        _their_code(root, rank, vars(everything), origins)
+        unused = dict.fromkeys(origins)
         contents = {name: value for name, value in (unused | vars(everything)).items() if name[:2] != "__"}
         with installed([module(name, **contents) for name in {node.module for node in imports}]):
             run_file(rank.attn, path)
+            rank.parameters = list(inspect.signature(rank.attn.prepare_mlp_sync_batch_raw).parameters)
+            rank.attn._fence_world_gather = lambda runner: setattr(rank, "fences", rank.fences + 1)
             try:
                 yield rank
             finally:

@@ -1,6 +1,6 @@
 """The SGLang drop-ins against the wheels' own code, in real gloo groups."""
 
-import inspect
+import enum
 import itertools
 import random
 import subprocess
@@ -8,27 +8,35 @@ import sys
 import warnings
 from collections import Counter
 from datetime import timedelta
-from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
 import torch.distributed as dist
 
 from eeexec import local
-from eeexec.frameworks import InterfaceError
+from eeexec.frameworks import InterfaceError, _plugin
 from eeexec.frameworks import sglang as ours
+from eeexec.frameworks.sglang._step_part import PATCHES
+from eeexec.step import DPSync
 from eeplan import PlanError
-from tests.peers import wheel
-from tests.peers.sglang import NARROW, WIDE, sglang
+from tests.peers import versions, wheel
+from tests.peers.sglang import sglang
+from tests.peers.source import installed, module
+
+EACH_VERSION = [pytest.param(version, marks=pytest.mark.interface) for version in versions("sglang")]
+each_version = pytest.mark.parametrize("version", EACH_VERSION)
 
 SHAPES = {4: [(4, 1, 1), (4, 1, 1), (2, 2, 1), (2, 1, 2), (1, 4, 1)], 2: [(2, 1, 1)]}  # dp, tp, cp by ranks
-RARE_MODES = ["MIXED", "IDLE", "PREBUILT", "TARGET_VERIFY", "DRAFT_EXTEND_V2", "SPLIT_PREFILL", "DLLM_EXTEND", None]
+RARE_MODES = ["MIXED", "IDLE", "PREBUILT", "TARGET_VERIFY", None]
+UNSPLITTABLE = ["DRAFT_EXTEND_V2", "SPLIT_PREFILL", "DLLM_EXTEND"]  # with two-batch overlap, SGLang raises
 
 
 def settings(shared, ranks):
     """An engine drawn from every setting; half are plain enough to convert decode batches."""
     dp, tp, cp = shared.choice(SHAPES[ranks])
     odds = shared.choice([0.04, 0.3])
-    names = "overlap speculative ssm hisparse cp_strategy skip dwdp on_device offload coordinate"
+    names = "overlap speculative ssm hisparse cp_strategy skip dwdp on_device offload coordinate replicas"
     drawn = {name: shared.random() < odds for name in names.split()}
     drawn |= {name: shared.random() < 0.7 for name in ("decode_graphs", "gather", "overlap_schedule", "metrics")}
     drawn["coordinate"] &= not drawn["skip"]  # SGLang raises a TypeError
@@ -45,17 +53,30 @@ def settings(shared, ranks):
         "a2a": shared.choice(["normal", "low_latency", "auto"]) if shared.random() < odds else None,
         "draft_gather": shared.choice([None, True, False]),
         "carry": shared.random() < 0.7,
+        "pp": shared.choice([1, 1, 1, 2]),
     }
 
 
-def work(shared, own, overlap):
+def process(shared, own):
+    """The state of one rank's process, for the releases that vote on it."""
+    votes = {
+        "shutdown_vote": own.random() < 0.1,
+        "drain_column": own.choice([0, 1, 3, 8]),
+        "step_counter": own.randint(0, 9),
+        "full_gc_vote": own.random() < 0.1,
+    }
+    departing = own.random() < shared.choice([0.1, 0.9])
+    return {"votes": {name: vote for name, vote in votes.items() if own.random() < 0.9}, "departing": departing}
+
+
+def work(shared, own, overlap, known_modes):
     """A batch's arguments, and its graph runner's."""
-    rare = [mode for mode in RARE_MODES if not overlap or mode not in RARE_MODES[4:7]]  # SGLang would raise
+    rare = RARE_MODES + [mode for mode in UNSPLITTABLE if mode in known_modes and not overlap]
     modes = shared.choice(
         [["EXTEND", "DECODE"]] * 3 + [["DECODE"], ["EXTEND", "DECODE", *rare], shared.sample(rare, 2)]
     )
     odds, mode = shared.choice([0.02, 0.3]), own.choice(modes)
-    flags = {name: own.random() < odds for name in ("logprobs", "grammar", "beam", "probe", "folded")}
+    flags = {name: own.random() < odds for name in ("logprobs", "grammar", "beam", "probe", "folded", "bidirectional")}
     lens = [] if mode == "IDLE" else [own.randint(1, 50) for _ in range(own.randint(1, 4))]
     batch = {
         "mode": mode,
@@ -77,26 +98,38 @@ def mixed_group(me, version, steps):
     with sglang(version) as rank:
         for index in range(steps):
             engine = settings(shared, me.size)
-            batch, kind, runner = work(shared, own, engine["overlap"])
+            batch, kind, runner = work(shared, own, engine["overlap"], rank.attn.ForwardMode.__members__)
+            engine |= process(shared, own)
             outcomes = []
             for code in (rank.attn, ours if (index + me.rank) % 2 else rank.attn):
                 graphs = kind and getattr(rank, kind)(**runner)
                 rank.configure(**engine, **groups, graphs=graphs)
                 result = rank.step(code, rank.batch(**batch))
-                carry = rank.arguments.get("sync_wait_carry")
-                outcomes.append((result and result.state(), graphs and graphs.asked, carry and carry.seconds > 0))
+                outcomes.append((result and result.state(), graphs and graphs.asked, rank.state()))
             assert outcomes[1] == outcomes[0], f"{engine}\n{batch}\n{outcomes[0]}\n{outcomes[1]}"
             if code is ours:
-                state = outcomes[0][0] or {"no batch": True}
+                written, asked, beside = outcomes[0]
+                state = (written or {"no batch": True}) | beside | (asked[0] if asked else {})
                 seen.update(name for name, value in state.items() if value)
                 seen["made idle"] += batch["mode"] is None and result is not None
-    return seen
+    return seen, rank.parameters
 
 
-@pytest.mark.parametrize(("version", "ranks"), [(NARROW, 4), (WIDE, 4), (WIDE, 2)])
-def test_ranks_on_our_code_and_theirs_sync_in_one_group_with_the_same_outcome(version, ranks):
+def in_mixed_group(version, ranks):
     wheel("sglang", version)
-    seen = sum(local.run(mixed_group, ranks, version, 400, timeout=280), Counter())
+    seen, parameters = zip(*local.run(mixed_group, ranks, version, 400, timeout=280), strict=True)
+    return set(sum(seen, Counter())), parameters[0]
+
+
+@pytest.mark.interface
+def test_two_ranks_use_the_collective_that_sglang_keeps_for_two():
+    seen, _ = in_mixed_group(versions("sglang")[-1], 2)
+    assert {"made idle", "dp_balance_stats"} <= seen
+
+
+@each_version
+def test_ranks_on_our_code_and_theirs_sync_in_one_group_with_the_same_outcome(version):
+    seen, parameters = in_mixed_group(version, 4)
     expected = {
         "no batch",
         "made idle",
@@ -110,12 +143,15 @@ def test_ranks_on_our_code_and_theirs_sync_in_one_group_with_the_same_outcome(ve
         "recv_skipper_forward_mode",
         "dp_cooperation_info",
     }
-    if version == WIDE:
+    if "sync_wait_carry" in parameters:
         expected |= {"dp_balance_stats", "draft_global_num_tokens", "dp_spec_prefill_coordination_metadata"}
-    assert expected <= set(seen)
+    if "shutdown_vote" in parameters:
+        expected |= {"shutdown_vote.any", "drain_column.rows", "full_gc_vote.any", "dp_step_id", "cleared", "fences"}
+        expected |= {"has_bidir_blocks"}
+    assert expected <= seen
 
 
-@pytest.mark.parametrize("version", [NARROW, WIDE])
+@each_version
 def test_the_conversion_equals_theirs_on_every_branch(version):
     flags, counts, converted = (False, True), (None, [0], [3], [3, 0], [3, 1]), 0
     with sglang(version) as rank:
@@ -130,27 +166,111 @@ def test_the_conversion_equals_theirs_on_every_branch(version):
                 assert code.maybe_convert_decode_to_extend(None, batch) is batch
             assert mine.state() == theirs.state()
             converted += mine.converted
-    assert converted == (8 if version == NARROW else 4)
+    assert converted == (4 if hasattr(rank.attn.envs, "SGLANG_ENABLE_DP_SPEC_PREFILL_COORDINATION") else 8)
 
 
-def test_the_documented_lines_put_ours_behind_sglangs_scheduler():
-    page = (Path(__file__).parents[2] / "docs" / "sglang.md").read_text()
-    with sglang() as rank:
-        exec(page.split("```py\n")[1].split("```")[0], vars(rank.attn))
+RELEASED_LINES = """
+from eeexec.frameworks.sglang import maybe_convert_decode_to_extend, prepare_mlp_sync_batch_raw
+
+SchedulerDPAttnAdapter.maybe_convert_decode_to_extend = maybe_convert_decode_to_extend
+"""
+
+
+@pytest.fixture
+def load_plugin(monkeypatch):
+    monkeypatch.setenv("EEPLAN", "step")
+    monkeypatch.setattr(_plugin, "parts_of", lambda framework: {"step": PATCHES})
+    monkeypatch.setattr(_plugin, "_waiting_or_applied", set())
+    return _plugin.sglang
+
+
+@each_version
+@pytest.mark.parametrize("ways", [["lines"], ["plugin"], ["lines", "plugin"]], ids="+".join)
+def test_the_plugin_and_the_released_lines_put_ours_behind_sglangs_scheduler(version, ways, load_plugin):
+    with sglang(version) as rank:
+        if "lines" in ways:
+            exec(RELEASED_LINES, vars(rank.attn))
+        importer = module("sglang.benchmark", prepare_mlp_sync_batch_raw=rank.attn.prepare_mlp_sync_batch_raw)
+        if "plugin" in ways:
+            with installed([importer]):
+                load_plugin()
         rank.configure(dp=1, prefill="breakable")
+        assert importer.prepare_mlp_sync_batch_raw is ours.prepare_mlp_sync_batch_raw
         assert rank.attn.prepare_mlp_sync_batch_raw is ours.prepare_mlp_sync_batch_raw
         assert rank.attn.SchedulerDPAttnAdapter.maybe_convert_decode_to_extend is ours.maybe_convert_decode_to_extend
         assert rank.step(rank.attn, rank.batch("DECODE", [4, 4])).global_num_tokens == [2]
 
 
-def test_it_takes_the_arguments_of_the_original_in_order():
-    with sglang() as rank:
-        theirs = inspect.signature(rank.attn.prepare_mlp_sync_batch_raw).parameters.values()
-    taken = inspect.signature(ours.prepare_mlp_sync_batch_raw).parameters.values()
-    assert [(p.name, p.default) for p in taken][: len(theirs)] == [(p.name, p.default) for p in theirs]
+def sets_more(batch):
+    batch.novelty = 1
 
 
-@pytest.mark.parametrize("mode", ["SPLIT_PREFILL", "DRAFT_EXTEND_V2", "DLLM_EXTEND"])
+def renumber_modes(attn):
+    attn.ForwardMode = enum.IntEnum("ForwardMode", ["DECODE", "EXTEND", "MIXED", "IDLE"])
+
+
+def swap_columns(attn):
+    row = attn.MLPSyncBatchInfo._get_local_tensor
+    attn.MLPSyncBatchInfo._get_local_tensor = lambda self, device: row(self, device).flip(0)
+
+
+def zero_absent_row(attn):
+    row = attn.MLPSyncBatchInfo._get_fallback_tensor
+    attn.MLPSyncBatchInfo._get_fallback_tensor = lambda self, device: row(self, device) * 0
+
+
+@pytest.mark.parametrize(
+    ("drift", "named"),
+    [
+        (renumber_modes, "its forward modes are"),
+        (swap_columns, "its sync row is"),
+        (zero_absent_row, "for an absent rank"),
+        (lambda attn: delattr(attn, "exchange_sync_rows"), "another collective"),
+        (lambda attn: setattr(attn, "_update_gather_batch", sets_more), "sets novelty"),
+        (lambda attn: setattr(attn, "prepare_mlp_sync_batch_raw", lambda novelty: None), "takes novelty"),
+        (lambda attn: setattr(attn.PrefillCudaGraphRunner, "can_replay_locally", lambda news: True), "takes news"),
+        (lambda attn: delattr(attn, "SchedulerDPAttnAdapter"), "SchedulerDPAttnAdapter"),
+    ],
+)
+def test_the_plugin_stops_at_a_sync_that_has_drifted_and_changes_nothing(drift, named, load_plugin):
+    with sglang("1.0.1") as rank:
+        drift(rank.attn)
+        before = dict(vars(rank.attn))
+        with pytest.raises(SystemExit, match=named):
+            load_plugin()
+        assert vars(rank.attn) == before
+
+
+@pytest.mark.parametrize("version", ["0.5.23", "1.0.1"])
+def test_it_takes_the_arguments_of_the_original_in_order(version):
+    outcomes = []
+    with sglang(version) as rank:
+        for code in (rank.attn, ours):
+            votes = {"shutdown_vote": True, "drain_column": 3, "step_counter": 5, "full_gc_vote": False}
+            rank.configure(dp=1, draft_gather=True, votes=votes)
+            arguments = [rank.arguments[name] for name in rank.parameters[1:]]
+            batch = code.prepare_mlp_sync_batch_raw(rank.batch("DECODE", [4]), *arguments)
+            outcomes.append((batch.state(), rank.state()))
+    assert outcomes[0] == outcomes[1]
+
+
+def test_garbage_counts_in_a_retiring_ranks_slot_are_dropped_as_sglang_drops_them(monkeypatch):
+    def all_reduce(slots, **_):
+        slots.view(2, 16)[1] = torch.tensor([2**40, -7, 1, 0, 0, 2, 0, 0, 1, 0, 0, 0, 0, 0, 0, 1])
+
+    monkeypatch.setattr(dist, "group", SimpleNamespace(WORLD=dist.ProcessGroup(dist.HashStore(), 0, 2)))
+    monkeypatch.setattr(dist, "get_world_size", lambda group=None: 2)
+    monkeypatch.setattr(dist, "get_rank", lambda group=None: 0)
+    monkeypatch.setattr(dist, "all_reduce", all_reduce)
+    monkeypatch.setattr(DPSync, "_collect", lambda sync, *_: all_reduce(sync._rows))
+    with sglang("1.0.1") as rank:
+        rank.configure(elastic=2)
+        theirs, mine = (rank.step(code, rank.batch("DECODE", [4])) for code in (rank.attn, ours))
+    assert mine.state() == theirs.state()
+    assert mine.global_num_tokens == [1, 0]
+
+
+@pytest.mark.parametrize("mode", UNSPLITTABLE)
 def test_a_batch_that_cannot_be_split_votes_no_where_sglang_raises_on_one_rank(mode):
     with sglang() as rank:
         rank.configure(dp=1, overlap=True)
@@ -192,7 +312,7 @@ def test_both_refuse_an_elastic_world_that_is_out_of_step(monkeypatch, elastic, 
 def test_an_unknown_interface_is_explained_before_any_collective():
     with sglang() as rank:
         rank.configure()
-        with pytest.raises(InterfaceError, match=r"was given novelty.*0\.5\.20 and 0\.5\.23"):
+        with pytest.raises(InterfaceError, match=r"was given novelty.*0\.5\.20, 0\.5\.23"):
             ours.prepare_mlp_sync_batch_raw(None, **rank.arguments, novelty=1)
         batch = rank.batch("EXTEND", [3])
         del batch.prefix_lens

@@ -8,6 +8,7 @@ import attrs
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 
 from eeexec import PeerError, local
 from eeexec.step import DPSync, ForwardContext, MaskBuffer
@@ -85,6 +86,73 @@ def test_the_signal_is_the_highest_of_every_live_rank():
     assert step.decide(config, rows, live=[1, 1, 0, 1]).signal == 7
 
 
+def test_one_rank_vetoes_the_drafter_for_all_and_leaves_the_signal_free():
+    config = SyncConfig(dp=2, tp=2, draft_veto=True, signal=True)
+    rows = [step.sync_row(config, DECODE, signal=5), *[step.sync_row(config, DECODE)] * 3]
+    assert config.fields[-2:] == ("draft_veto", "signal")
+    assert step.decide(config, rows).run_drafter
+
+    rows[3] = step.sync_row(config, None, draft_veto=True)  # an idle rank, and not its dp rank's first
+    decision = step.decide(config, rows)
+    assert (decision.run_drafter, decision.draft_vetoes, decision.signal) == (False, (1,), 5)
+    assert "drafter vetoed by dp rank 1" in str(decision)
+    assert step.decide(config, rows, live=[1, 1, 1, 0]).run_drafter
+
+
+def test_a_rank_that_runs_alone_vetoes_only_its_own_drafter():
+    for config in (SyncConfig(draft_veto=True), SyncConfig(dp=2, skip=True, dwdp=True, draft_veto=True)):
+        assert not step.decide(config, [step.sync_row(config, DECODE, draft_veto=True)]).run_drafter
+
+
+def test_rows_of_sixteen_settle_what_the_processes_do_together():
+    config = SyncConfig(dp=2, tp=2, row_width=16)
+    ready = step.sync_row(config, DECODE, drain_state=1, last_step=7, ready_to_depart=True)
+    rejoined = step.sync_row(config, None, shutting_down=True)
+    due = step.sync_row(config, None, gc_due=True)
+    assert ready[11:] == (0, 1, 7, 0, 0)
+
+    decision = step.decide(config, [ready, ready, rejoined, due])
+    assert (decision.shutting_down, decision.collect_garbage, decision.departure_cleared) == (True, True, False)
+    assert (decision.step_id, decision.drain_states) == (8, (1, 0))
+    decision = step.decide(config, [ready, ready, rejoined, due], live=[1, 1, 0, 0])
+    assert (decision.shutting_down, decision.collect_garbage, decision.departure_cleared) == (False, False, True)
+    assert decision.drain_states == (1, 8)
+    assert step.decide(config, [due] * 4).step_id is None  # no step is launched
+
+
+def test_rows_of_sixteen_number_the_modes_as_sglang_1_does():
+    config = SyncConfig(row_width=16)
+    row = step.sync_row(config, attrs.evolve(PREFILL, mode=Mode.DLLM_EXTEND))
+    assert row[config.fields.index("mode")] == 8
+    assert step.decide(config, [row]).modes == (Mode.DLLM_EXTEND,)
+
+
+@pytest.mark.parametrize("garbage", [[-1] * 16, [2**50] * 16, [0] * 5 + [9] + [0] * 10])
+def test_a_retiring_ranks_slot_that_holds_no_row_is_idle(garbage):
+    config = SyncConfig(dp=2, elastic_ep=2, elastic_world=2, row_width=16)
+    row = step.sync_row(config, DECODE)
+    assert step.decide(config, [row, garbage]) == step.decide(config, [row, row], live=[1, 0])
+
+
+def test_a_group_that_has_lost_a_rank_goes_on_and_shows_no_row_of_an_earlier_step():
+    """As Mooncake's does: it counts fewer ranks, and writes only their slots."""
+    config, collectives = SyncConfig(dp=3, row_width=16), []
+    sync, row = DPSync(config), step.sync_row(config, DECODE)
+
+    def collect(peers, collective):
+        collectives.append(collective)
+        for slot in sync._slots[: peers.size()]:
+            slot.copy_(sync._row)
+
+    whole, narrowed = (dist.ProcessGroup(dist.HashStore(), 0, size) for size in (3, 2))
+    with mock.patch.object(sync, "_collect", collect):
+        assert sync.exchange(whole, row, live=[1, 1, 1]).tokens == (3, 3, 3)
+        assert sync.exchange(narrowed, row, live=[1, 1, 1]).tokens == (3, 3, 0)
+        with pytest.raises(PlanError, match="group has 2 ranks"):
+            sync.exchange(narrowed, row)
+    assert collectives == ["gather_broadcast", "all_gather"]
+
+
 PAIR = SyncConfig(dp=2)
 ROW = step.sync_row(PAIR, DECODE)
 
@@ -104,6 +172,13 @@ ROW = step.sync_row(PAIR, DECODE)
         (lambda: Batch(Mode.IDLE, tokens=1), "tokens"),
         (lambda: step.sync_row(PAIR, 5), "batch"),
         (lambda: step.sync_row(PAIR, None, signal=1), "signal=True"),
+        (lambda: step.sync_row(PAIR, None, draft_veto=True), "draft_veto=True"),
+        (lambda: step.sync_row(PAIR, None, gc_due=True), "row_width=16"),
+        (lambda: step.sync_row(PAIR, None, last_step=np.arange(2)), "last_step"),
+        (lambda: step.sync_row(SyncConfig(row_width=16), None, last_step=-1), "last_step"),
+        (lambda: step.sync_row(SyncConfig(draft_veto=True), None, draft_veto="no"), "draft_veto"),
+        (lambda: step.sync_row(SyncConfig(row_width=16), Batch(Mode.SPLIT_PREFILL)), "SPLIT_PREFILL has no number"),
+        (lambda: SyncConfig(dp=2, skip=True, draft_veto=True), "use skip=False"),
         (lambda: step.decide(PAIR, [ROW]), "rows"),
         (lambda: step.decide(PAIR, [ROW, ROW[1:]]), "rows"),
         (lambda: step.decide(PAIR, [ROW, [1.0] * 8]), "rows"),
@@ -136,9 +211,14 @@ def mixed_steps(me, settings, steps):
         batches = [draw.choice(kinds) for _ in range(me.size)]
         live = torch.ones(config.dp, dtype=torch.int32)
         live[1] = draw.random() > 0.2
-        row = step.sync_row(config, batches[me.rank])
+        vetoes = [config.draft_veto and draw.random() < 0.1 for _ in batches]
+        rows = [step.sync_row(config, batch, draft_veto=veto) for batch, veto in zip(batches, vetoes, strict=True)]
+        row = rows[me.rank]
         decision = sync.exchange(group, row, live=live)
-        assert decision == step.decide(config, [step.sync_row(config, b) for b in batches[: config.dp]], live=live)
+        assert decision == step.decide(config, rows[: config.dp], live=live)
+        if config.draft_veto and decision.run_drafter:  # the drafter's collective, which a lone rank would wait in
+            assert not (live.bool() & torch.tensor(vetoes)).any()
+            group.process_group.barrier().wait()
         action = step.plan_action(config, decision, row)
         seen.add(action.do)
         if action.do is not Do.NOTHING and decision.any_tokens:
@@ -153,7 +233,7 @@ def mixed_steps(me, settings, steps):
 
 @pytest.mark.parametrize(
     "settings",
-    [{"dp": 4}, {"dp": 4, "row_width": 11}, {"dp": 3, "elastic_ep": 3, "elastic_world": 4}],
+    [{"dp": 4}, {"dp": 4, "row_width": 16, "draft_veto": True}, {"dp": 3, "elastic_ep": 3, "elastic_world": 4}],
     ids=["all_gather", "gather_broadcast", "all_reduce"],
 )
 def test_hundreds_of_mixed_steps(settings):

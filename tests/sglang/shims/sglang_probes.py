@@ -1,0 +1,38 @@
+"""An SGLang plugin through which a test looks into a server, or breaks it. `SGLANG_PROBE` names the probe."""
+
+import multiprocessing
+import os
+import sys
+
+
+def sync():
+    """Prints the file of the DP sync that runs for a batch."""
+    from sglang.srt.managers.scheduler_components.dp_attn import SchedulerDPAttnAdapter
+
+    prepare = SchedulerDPAttnAdapter.prepare_mlp_sync_batch
+
+    def report(frame, event, _):
+        if event == "call" and frame.f_code.co_name == "prepare_mlp_sync_batch_raw":
+            print(f"probe[{os.getpid()}]: synced in {frame.f_code.co_filename}", flush=True)
+
+    def watched(self, batch, *args, **kwargs):
+        sys.setprofile(None if batch is None else report)
+        try:
+            return prepare(self, batch, *args, **kwargs)
+        finally:
+            sys.setprofile(None)
+
+    SchedulerDPAttnAdapter.prepare_mlp_sync_batch = watched
+
+
+def drift():
+    """Gives the second scheduler, and no other process, an EPLB interface that eeplan does not know."""
+    if multiprocessing.current_process().name == "Process-2":
+        from sglang.srt.eplb import eplb_algorithms
+
+        eplb_algorithms.rebalance_experts = lambda statistics: None
+
+
+def register():
+    if name := os.environ.get("SGLANG_PROBE"):
+        {"sync": sync, "drift": drift}[name]()

@@ -11,14 +11,14 @@ from eeplan.testing import batches, step_configs, sync_configs
 
 flags = st.booleans()
 converting = st.builds(step.SyncConfig, dp=st.integers(2, 3), prefill_graphs=st.just("breakable"))
-synced = converting | sync_configs(dp=st.integers(2, 4), skip=False)
+synced = converting | sync_configs(dp=st.integers(2, 4), skip=False, row_width=st.sampled_from([8, 11, 16]))
 
 
 @st.composite
 def steps(draw):
     """A sync's config, each dp rank's batch, their decision and each one's action."""
     config = draw(synced)
-    local = [draw(batches(max_tokens=40)) for _ in range(config.dp)]
+    local = [draw(batches(max_tokens=40, row_width=config.row_width)) for _ in range(config.dp)]
     rows = [step.sync_row(config, batch) for batch in local]
     decision = step.decide(config, [row for row in rows for _ in range(config.tp * config.cp)])
     return config, local, decision, [step.plan_action(config, decision, row) for row in rows]
@@ -33,7 +33,7 @@ def test_ranks_plan_the_same_collective_and_mask_only_their_own_tokens(config, e
     for tokens, plan in zip(counts, plans, strict=True):
         assert tokens <= plan.tokens <= plan.busiest <= plan.padded_tokens
         assert plan.padded_tokens % config.tp == 0
-        assert plan.moe_comm is not step.MoEComm.MC2 or plan.busiest <= config.mc2_capacity
+        assert step.MoEComm.MC2 not in (plan.moe_comm, *plan.layer_comms) or plan.busiest <= config.mc2_capacity
         if (config.draft if draft else config).experts:
             assert plan.mc2_mask.tolist() == [row < tokens for row in range(plan.padded_tokens)]
             assert plan.padded_tokens <= config.mask_size
@@ -49,6 +49,45 @@ def test_the_ranges_are_what_every_count_plans(config, eager):
 @given(step_configs(dp=st.integers(2, 5)).filter(step.can_skip_sync), flags)
 def test_ranks_that_may_skip_the_sync_cannot_disagree(config, eager):
     assert len({step.plan_forward(config, n, eager=eager).moe_comm for n in range(config.max_tokens + 1)}) == 1
+
+
+mixed_drafts = st.builds(
+    step.Draft, experts=st.just(64), quantizations=st.permutations(["none", "w4a8mxfp", "w8a8mxfp"])
+)
+
+
+@given(step_configs(device="a5", dp=st.integers(2, 5), draft=mixed_drafts, mega_moe=flags, deepgemm=flags), st.data())
+def test_a_layer_is_routed_as_a_draft_of_its_quantization_alone_would_be(config, data):
+    tokens = data.draw(st.integers(0, config.max_tokens))
+    plan = step.plan_forward(config, tokens, [tokens] * config.dp, draft=True, eager=True)
+    alone = [attrs.evolve(config.draft, quantizations=[each]) for each in config.draft.quantizations]
+    alone = [attrs.evolve(config, draft=draft) for draft in alone]
+    assert plan.layer_comms == tuple(step.choose_moe_comm(each, tokens, draft=True)[0] for each in alone)
+    assert step.can_skip_sync(config, draft=True) == all(step.can_skip_sync(each, draft=True) for each in alone)
+
+
+@given(sync_configs(dp=st.integers(2, 4), draft_veto=True, signal=True, row_width=16), st.data())
+def test_any_live_rank_vetoes_the_drafter_and_changes_nothing_else(config, data):
+    def for_each_rank(strategy):
+        return data.draw(st.lists(strategy, min_size=config.ranks, max_size=config.ranks))
+
+    local, vetoes, live = for_each_rank(batches(row_width=16)), for_each_rank(flags), for_each_rank(flags)
+    rows = [step.sync_row(config, batch, draft_veto=veto, signal=3) for batch, veto in zip(local, vetoes, strict=True)]
+    decision = step.decide(config, rows, live=live)
+    assert decision.run_drafter == (not any(map(min, vetoes, live)))
+
+    without = attrs.evolve(config, draft_veto=False)
+    rows = [step.sync_row(without, batch, signal=3) for batch in local]
+    assert attrs.evolve(decision, draft_vetoes=()) == step.decide(without, rows, live=live)
+
+
+@given(sync_configs(dp=2, tp=1, cp=1, skip=False, row_width=11), batches(row_width=16), batches(row_width=16))
+def test_rows_of_sixteen_decide_the_step_as_rows_of_eleven_do(config, first, second):
+    narrow, wide = (
+        step.decide(each, [step.sync_row(each, first), step.sync_row(each, second)])
+        for each in (config, attrs.evolve(config, row_width=16))
+    )
+    assert attrs.evolve(wide, drain_states=(), step_id=None) == narrow
 
 
 @settings(max_examples=max(400, settings().max_examples))

@@ -14,13 +14,13 @@ The pass, under a `Config`:
     plan_forward(config, tokens, decision.tokens)   collective, graph, padding and mask
 
 The busiest rank's count picks the graph; the graph's size, or else that count, picks the collective and
-the padding. Each device's limits are data (`DEVICES`) that one rule reads. `eeexec.step` exchanges the rows
-and holds the forward context.
+the padding. Each device's limits and kernels are data (`DEVICES`, `PROFILES`) that one rule reads.
+`eeexec.step` exchanges the rows and holds the forward context.
 """
 
 from eeplan.step._config import Config, Draft
 from eeplan.step._decision import Action, Decision, Do, converts_to_extend, decide, plan_action
-from eeplan.step._devices import DEVICES, Device
+from eeplan.step._devices import DEVICES, PROFILES, Device, Kernel
 from eeplan.step._forward import (
     CommRange,
     CommRanges,
@@ -38,6 +38,7 @@ from eeplan.step._sync_config import Carrier, SyncConfig
 
 __all__ = [
     "DEVICES",
+    "PROFILES",
     "ROW_FIELDS",
     "Action",
     "Batch",
@@ -50,6 +51,7 @@ __all__ = [
     "Do",
     "Draft",
     "ForwardPlan",
+    "Kernel",
     "MoEComm",
     "Mode",
     "SyncConfig",

@@ -8,8 +8,8 @@ import attrs
 from eeplan._values import MAX_RANKS, instance, whole
 from eeplan.errors import PlanError
 from eeplan.step._devices import DEVICES, Device, as_device
-from eeplan.step._fields import MAX_TOKENS, flag, number, text, wholes
-from eeplan.step._moe_comm import Choices, plan_choices
+from eeplan.step._fields import MAX_TOKENS, flag, number, text, texts, wholes
+from eeplan.step._moe_comm import Choices, buffered_kernel, plan_choices
 
 
 def round_up(tokens: int, multiple: int) -> int:
@@ -30,11 +30,14 @@ class Draft:
     """A speculative draft model; dense if it has no `experts`.
 
     `fuses` says that it can run beside the fused decode kernel, as a dense EAGLE or a w8a8_dynamic one can.
+    `quantizations` has the format of each MoE layer's experts, such as "w4a8mxfp", or "none". Where they differ
+    and the device's kernels tell them apart, each layer gets a collective of its own.
     """
 
     experts: int = number(0, 0, MAX_TOKENS)
     top_k: int = number(1, 0, MAX_TOKENS)
     fuses: bool = flag()
+    quantizations: tuple[str, ...] = texts()
 
     def __attrs_post_init__(self) -> None:
         _check_top_k(self.experts, self.top_k)
@@ -47,7 +50,8 @@ class Config:
     The model is dense if it has no `experts`. `decode_tokens` is a request's tokens in a decode step.
     `graph_sizes` are the captured batch sizes. `prefill_mc2` sizes MC2 for prefill batches too, and
     `fixed_mc2_capacity` sizes it outright. `fused_mc2` is 0 (off), 1 (the kernel for any batch) or 2 (the
-    kernel for w8a8_dynamic decode).
+    kernel for w8a8_dynamic decode). `mega_moe` and `deepgemm` ask for the device's `Kernel` of that name. `lora`
+    says that the engine serves LoRA adapters.
     """
 
     device: Device = attrs.field(default=DEVICES["cpu"], converter=as_device)
@@ -69,6 +73,9 @@ class Config:
     fixed_mc2_capacity: int | None = number(None, 0, MAX_TOKENS)
     flashcomm1: bool = flag()
     flashcomm2: bool = flag()
+    mega_moe: bool = flag()
+    deepgemm: bool = flag()
+    lora: bool = flag()
 
     def __attrs_post_init__(self) -> None:
         _check_top_k(self.experts, self.top_k)
@@ -91,11 +98,21 @@ class Config:
         """The most tokens that MC2's buffers take from one dp rank, on a device that has MC2."""
         if self.fixed_mc2_capacity is not None:
             return self.fixed_mc2_capacity
-        if self.prefill_mc2:
+        if self.prefill_mc2 or buffered_kernel(self):
             wanted = self.max_batched_tokens
+        elif self.graph_sizes:
+            wanted = self.graph_sizes[-1]
         else:
-            wanted = self.graph_sizes[-1] if self.graph_sizes else self.max_requests * self.decode_tokens
+            wanted = self.max_requests * self.decode_tokens
         return min(round_up(wanted, self.tp), self.device.mc2_tokens_per_rank * self.tp)
+
+    @property
+    def fused_capacity(self) -> int:
+        """The same for the fused kernel's buffers. They are MC2's, unless MegaMoE has its own."""
+        kernel = buffered_kernel(self)
+        if kernel is None or kernel.tokens_per_rank is None:
+            return self.mc2_capacity
+        return min(round_up(self.max_batched_tokens, self.tp), kernel.tokens_per_rank * self.tp)
 
     @property
     def mask_size(self) -> int:
@@ -104,10 +121,25 @@ class Config:
 
     @cached_property
     def _main(self) -> Choices:
-        return plan_choices(self, self.experts, self.top_k)
+        return plan_choices(self, self.experts, self.top_k, draft_quantization=None)
 
     @cached_property
     def _draft(self) -> Choices:
+        """For the draft model as a whole. With mixed layers, that is as if it were not quantized."""
         if self.draft is None:
             raise PlanError("draft=True, but the config has no draft model; build it with draft=Draft(...)")
-        return plan_choices(self, self.draft.experts, self.draft.top_k)
+        kinds = set(self.draft.quantizations)
+        common = kinds.pop() if len(kinds) == 1 else "none"
+        return plan_choices(self, self.draft.experts, self.draft.top_k, draft_quantization=common)
+
+    @cached_property
+    def _draft_layers(self) -> tuple[Choices, ...]:
+        """For each layer of a draft model that is routed layer by layer; otherwise empty."""
+        draft = self.draft
+        if draft is None or len(set(draft.quantizations)) < 2:
+            return ()
+        if not any(kernel.draft_quantizations for kernel in self.device.kernels):
+            return ()
+        return tuple(
+            plan_choices(self, draft.experts, draft.top_k, draft_quantization=each) for each in draft.quantizations
+        )

@@ -6,10 +6,11 @@ from typing import Any
 import attrs
 import numpy as np
 
-from eeplan._values import instance, one_of, whole, within
+from eeplan._values import instance, items, one_of, whole, within
 from eeplan.errors import PlanError
 
 MAX_TOKENS = 2**24
+MAX_NAMES = 4096
 _INT = {int}
 
 
@@ -26,10 +27,10 @@ def wholes(name: str, values: Any, low: int = 0) -> tuple[int, ...]:
     if type(values) is list:
         values = tuple(values)
     elif type(values) is not tuple:
-        items = values.tolist() if hasattr(values, "tolist") else values
-        if not isinstance(items, list | tuple | range) or items[MAX_TOKENS : MAX_TOKENS + 1]:
+        listed = values.tolist() if hasattr(values, "tolist") else values
+        if not isinstance(listed, list | tuple | range) or listed[MAX_TOKENS : MAX_TOKENS + 1]:
             raise PlanError(f"{name}={reprlib.repr(values)} is not a list of counts; use one like (8, 16)")
-        values = tuple(items)
+        values = tuple(listed)
     if not values or (_INT.issuperset(map(type, values)) and min(values) >= low):
         return values  # type: ignore[no-any-return]
     return tuple(whole(f"{name}[{index}]", value, low) for index, value in enumerate(values))
@@ -52,6 +53,16 @@ def text(default: str | None) -> Any:
             instance(field.name, value, str)
 
     return attrs.field(default=default, validator=check)
+
+
+def texts() -> Any:
+    """A tuple of names, in lower case; empty by default."""
+
+    def convert(values: Any, field: Any) -> tuple[str, ...]:
+        return tuple(instance(field.name, value, str).lower() for value in items(field.name, values, MAX_NAMES))
+
+    check: Any = attrs.Converter(convert, takes_field=True)
+    return attrs.field(default=(), converter=check)
 
 
 def word(default: str | None, *others: str) -> Any:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from eeplan._values import instance, whole
 from eeplan.errors import PlanError
-from eeplan.step._config import Config
+from eeplan.step._config import Config, round_up
 from eeplan.step._fields import boolean, wholes
 from eeplan.step._moe_comm import Choices, MoEComm
 from eeplan.views import Drawn, Record, Shown, Table
@@ -26,6 +26,8 @@ class ForwardPlan(Shown):
 
     `tokens` is how many rows the model runs (the graph's size, if there is one) and `busiest` the most on
     any dp rank. The MoE layers pad to `padded_tokens`; flashcomm adds `pad_size` rows to the whole pass.
+    `layer_comms` has a collective for each MoE layer of a draft that is routed layer by layer, and is otherwise
+    empty.
     """
 
     moe_comm: MoEComm | None
@@ -40,6 +42,7 @@ class ForwardPlan(Shown):
     mmrs_fusion: bool
     draft: bool
     profile: bool
+    layer_comms: tuple[MoEComm | None, ...] = ()
 
     @property
     def pad_size(self) -> int:
@@ -50,10 +53,15 @@ class ForwardPlan(Shown):
         """Which of the padded rows are real, and so may reach an expert. None for a dense model."""
         if self.moe_comm is None:
             return None
-        return np.ndarray(self.padded_tokens, bool, (b"\1" * self.real_tokens).ljust(self.padded_tokens, b"\0"))
+        cells = b"\1" * self.real_tokens + b"\0" * (self.padded_tokens - self.real_tokens)
+        return np.ndarray(self.padded_tokens, bool, cells)  # over bytes, so it stays read-only
 
     def records(self) -> list[Record]:
-        return [{**attrs.asdict(self), "moe_comm": _name(self.moe_comm), "pad_size": self.pad_size}]
+        record = {**attrs.asdict(self), "moe_comm": _name(self.moe_comm), "pad_size": self.pad_size}
+        del record["layer_comms"]
+        if self.layer_comms:
+            record["layer_comms"] = ", ".join(str(_name(comm)) for comm in self.layer_comms)
+        return [record]
 
     def _headline(self) -> str:
         return f"{_name(self.moe_comm) or 'No MoE collective'}: {self.reason}"
@@ -74,9 +82,15 @@ def _name(comm: MoEComm | None) -> str | None:
     return comm.name if comm else None
 
 
-def _choices(config: Config, draft: bool) -> Choices:
+def _choices(config: Config, draft: bool, layer: int | None = None) -> Choices:
     instance("config", config, Config)
-    return config._draft if boolean("draft", draft) else config._main
+    choices = config._draft if boolean("draft", draft) else config._main
+    if layer is None:
+        return choices
+    if not draft or config.draft is None or not config.draft.quantizations:
+        raise PlanError(f"layer={reprlib.repr(layer)} needs draft=True, and a Draft that lists its quantizations")
+    layer = whole("layer", layer, 0, len(config.draft.quantizations) - 1)
+    return config._draft_layers[layer] if config._draft_layers else choices
 
 
 def _graph(config: Config, tokens: int) -> int | None:
@@ -100,9 +114,10 @@ def plan_forward(
     many of its rows are real. `draft`, `eager` (no graph this step) and `profile` (a memory-profiling run,
     which is eager) must be the same on all ranks.
     """
-    capacity, within, beyond = _choices(config, draft)
-    busiest = tokens = whole("tokens", tokens, 0, config.max_tokens)
-    real = tokens if real_tokens is None else whole("real_tokens", real_tokens, 0, tokens)
+    choices = _choices(config, draft)
+    tokens = whole("tokens", tokens, 0, config.max_tokens)
+    real_tokens = tokens if real_tokens is None else whole("real_tokens", real_tokens, 0, tokens)
+    busiest = tokens
     if tokens_across_dp is not None:
         counts = wholes("tokens_across_dp", tokens_across_dp)
         if len(counts) != config.dp or tokens not in counts:
@@ -117,52 +132,71 @@ def plan_forward(
             f"pass every rank's count, such as ({tokens},) * {config.dp}"
         )
 
-    eager, profile = boolean("eager", eager), boolean("profile", profile)
-    graph = None if eager or profile else _graph(config, busiest)
+    profile = boolean("profile", profile)
+    graph = None if boolean("eager", eager) or profile else _graph(config, busiest)
     if graph is not None:
         busiest = tokens = graph
-    comm, reason = within if busiest <= capacity else beyond
-    tp, device = config.tp, config.device
+    comm, reason = choices.at(busiest)
+    layer_comms: tuple[MoEComm | None, ...] = ()
+    if draft:
+        layer_comms = tuple(layer_comm for layer_comm, _ in (layer.at(busiest) for layer in config._draft_layers))
+
+    if comm is not None:
+        flashcomm1 = config.flashcomm1
+    else:  # a dense model has no collective across dp ranks, so its own count may decide
+        flashcomm1 = config.flashcomm1 and not draft and tokens > config.device.flashcomm1_above
     return ForwardPlan(
-        comm,
-        reason,
-        graph,
-        real,
-        tokens,
-        busiest,
-        -(-busiest // tp) * tp,
-        # A dense model has no collective across dp ranks, so its own count may decide.
-        config.flashcomm1 and (comm is not None or (not draft and tokens > device.flashcomm1_above)),
-        config.flashcomm2 and tp > 1,
-        comm is None and tp <= device.mmrs_max_tp,
-        bool(draft),
-        profile,
+        moe_comm=comm,
+        reason=reason,
+        graph=graph,
+        real_tokens=real_tokens,
+        tokens=tokens,
+        busiest=busiest,
+        padded_tokens=round_up(busiest, config.tp),
+        flashcomm1=flashcomm1,
+        flashcomm2=config.flashcomm2 and config.tp > 1,
+        mmrs_fusion=comm is None and config.tp <= config.device.mmrs_max_tp,
+        draft=bool(draft),
+        profile=profile,
+        layer_comms=layer_comms,
     )
 
 
-def choose_moe_comm(config: Config, tokens: int, *, draft: bool = False) -> tuple[MoEComm | None, str]:
-    """The collective, and why, for a pass whose busiest rank runs exactly `tokens` rows."""
-    capacity, within, beyond = _choices(config, draft)
-    return within if whole("tokens", tokens) <= capacity else beyond
+def choose_moe_comm(
+    config: Config, tokens: int, *, draft: bool = False, layer: int | None = None
+) -> tuple[MoEComm | None, str]:
+    """The collective, and why, for a pass whose busiest rank runs exactly `tokens` rows.
+
+    `layer` asks for one MoE layer of the draft model, by its index in `Draft.quantizations`.
+    """
+    return _choices(config, draft, layer).at(whole("tokens", tokens))
 
 
 def can_skip_sync(config: Config, *, draft: bool = False) -> bool:
     """Whether ranks may plan from their own counts alone.
 
     They may if every reachable count gives the same collective, and that one takes uneven batches, which
-    all-gather does not.
+    all-gather does not. In a draft that is routed layer by layer, that must hold for each layer.
     """
-    capacity, (within, _), (beyond, _) = _choices(config, draft)
+    whole_model = _choices(config, draft)
     if config.dp == 1:
         return True
-    return within is not MoEComm.ALLGATHER and (within is beyond or config.max_tokens <= capacity)
+    for choices in (whole_model, *config._draft_layers) if draft else (whole_model,):
+        smallest, _ = choices.at(0)
+        largest, _ = choices.at(config.max_tokens)
+        if smallest is not largest or smallest is MoEComm.ALLGATHER:
+            return False
+    return True
 
 
 def profile_runs(config: Config) -> tuple[int, ...]:
     """The token counts to profile memory with: a full batch, after a run that claims MC2's buffers."""
-    capacity, (within, _), _ = _choices(config, False)
+    comm, _ = _choices(config, False).within
+    capacity = config.fused_capacity
     full = config.max_batched_tokens
-    return (capacity, full) if 0 < capacity < full and within in (MoEComm.MC2, MoEComm.FUSED_MC2) else (full,)
+    if comm in (MoEComm.MC2, MoEComm.FUSED_MC2) and 0 < capacity < full:
+        return (capacity, full)
+    return (full,)
 
 
 @attrs.frozen
@@ -197,15 +231,16 @@ class CommRanges(Drawn):
         return f"MoE collective by the busiest rank's tokens: {self.config.device.name}, ep={self.config.ep}"
 
 
-def comm_ranges(config: Config, *, draft: bool = False, eager: bool = False) -> CommRanges:
+def comm_ranges(config: Config, *, draft: bool = False, eager: bool = False, layer: int | None = None) -> CommRanges:
     """The token counts over which each collective holds, as `plan_forward` would choose."""
-    capacity, within, beyond = _choices(config, draft)
-    end = config.max_tokens + 1
+    choices = _choices(config, draft, layer)
+    eager = boolean("eager", eager)
+    counts = range(config.max_tokens + 1)
 
     def exceeds(tokens: int) -> bool:
-        return ((None if eager else _graph(config, tokens)) or tokens) > capacity
+        graph = None if eager else _graph(config, tokens)
+        return (tokens if graph is None else graph) > choices.capacity
 
-    eager = boolean("eager", eager)
-    edge = end if within == beyond else bisect_left(range(end), True, key=exceeds)
-    ranges = CommRange(range(edge), *within), CommRange(range(edge, end), *beyond)
-    return CommRanges(config, tuple(r for r in ranges if r.tokens))
+    edge = len(counts) if choices.within == choices.beyond else bisect_left(counts, True, key=exceeds)
+    ranges = CommRange(range(edge), *choices.within), CommRange(range(edge, len(counts)), *choices.beyond)
+    return CommRanges(config, tuple(each for each in ranges if each.tokens))

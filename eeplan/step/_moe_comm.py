@@ -3,6 +3,8 @@
 import enum
 from typing import TYPE_CHECKING, NamedTuple
 
+from eeplan.step._devices import Kernel
+
 if TYPE_CHECKING:
     from eeplan.step._config import Config
 
@@ -26,35 +28,90 @@ class Choices(NamedTuple):
     within: Choice
     beyond: Choice
 
+    def at(self, tokens: int) -> Choice:
+        return self.within if tokens <= self.capacity else self.beyond
 
-def plan_choices(config: "Config", experts: int, top_k: int) -> Choices:
-    device, ep, capacity = config.device, config.ep, config.mc2_capacity
 
-    def always(comm: MoEComm | None, reason: str) -> Choices:
-        return Choices(capacity, (comm, reason), (comm, reason))
-
+def plan_choices(config: "Config", experts: int, top_k: int, *, draft_quantization: str | None) -> Choices:
+    """`draft_quantization` is None for the main model."""
     if not experts:
-        return always(None, "the model has no experts")
-    if ep == 1:
-        return always(MoEComm.ALLGATHER, "experts are not spread over ranks")
-    if obstacle := _against_mc2(config, experts):
-        return always(*_without_mc2(config, top_k, obstacle))
+        return _always(config, None, "the model has no experts")
+    if config.ep == 1:
+        return _always(config, MoEComm.ALLGATHER, "experts are not spread over ranks")
+    if config.lora:
+        return _always(config, MoEComm.ALLTOALL, "LoRA on experts that are spread over ranks needs all-to-all")
 
-    unfused = _against_fusing(config)
-    if config.fused_mc2 == 1 and not unfused:
-        return always(MoEComm.FUSED_MC2, f"fused_mc2=1 and ep={ep} is at most {device.fused_max_ranks}")
+    refusals = {}
+    for setting in _asked_for(config):
+        if setting != "fused_mc2":  # without such a kernel, MC2's own fused form may serve
+            refusals[setting] = f"{config.device.name} has no such kernel"
+    for kernel in _kernels_asked_for(config):
+        obstacle = _against_kernel(config, kernel, draft_quantization)
+        if obstacle is None:
+            return _always(config, MoEComm.FUSED_MC2, f"the {kernel.setting} kernel serves every step")
+        refusals[kernel.setting] = obstacle
+
+    capacity, (within, why_within), (beyond, why_beyond) = _by_size(config, experts, top_k, "fused_mc2" in refusals)
+    notes = "".join(f"; no {setting}, as {obstacle}" for setting, obstacle in refusals.items())
+    return Choices(capacity, (within, why_within + notes), (beyond, why_beyond + notes))
+
+
+def buffered_kernel(config: "Config") -> Kernel | None:
+    """The kernel with buffers of its own that this engine allocates, if there is one."""
+    if config.ep == 1 or config.lora:
+        return None
+    for kernel in _kernels_asked_for(config):
+        if kernel.tokens_per_rank is not None and _against_kernel(config, kernel, None) is None:
+            return kernel
+    return None
+
+
+def _always(config: "Config", comm: MoEComm | None, reason: str) -> Choices:
+    return Choices(config.mc2_capacity, (comm, reason), (comm, reason))
+
+
+def _asked_for(config: "Config") -> list[str]:
+    settings = {"deepgemm": config.deepgemm, "mega_moe": config.mega_moe, "fused_mc2": config.fused_mc2 == 1}
+    return [setting for setting, on in settings.items() if on]
+
+
+def _kernels_asked_for(config: "Config") -> list[Kernel]:
+    return [kernel for kernel in config.device.kernels if kernel.setting in _asked_for(config)]
+
+
+def _against_kernel(config: "Config", kernel: Kernel, draft_quantization: str | None) -> str | None:
+    if kernel.max_ranks is not None and config.ep > kernel.max_ranks:
+        return f"ep={config.ep} is above {kernel.max_ranks}"
+    if kernel.tokens_per_rank is not None and not config.experts:
+        return "the main model has no experts"
+    taken = kernel.draft_quantizations
+    if taken and draft_quantization is not None and draft_quantization not in taken:
+        return f"the draft's experts are not {' or '.join(taken)}"
+    return None
+
+
+def _by_size(config: "Config", experts: int, top_k: int, fusing_refused: bool) -> Choices:
+    """MC2 while a step fits its buffers, and the device's other collective beyond."""
+    capacity = config.mc2_capacity
+    if obstacle := _against_mc2(config, experts):
+        return _always(config, *_without_mc2(config, top_k, obstacle))
+
     fits = f"the step fits the MC2 capacity of {capacity}"
-    if not config.fused_mc2:
+    if not config.fused_mc2 or fusing_refused:
         within = MoEComm.MC2, fits
-    elif unfused:
+    elif unfused := _against_fusing(config):
         within = MoEComm.MC2, f"{fits}; not fused, as {unfused}"
+    elif config.fused_mc2 == 1:
+        reason = f"fused_mc2=1 and ep={config.ep} is at most {config.device.fused_max_ranks}"
+        return _always(config, MoEComm.FUSED_MC2, reason)
     else:
         within = MoEComm.FUSED_MC2, f"{fits}, and fused_mc2=2"
     return Choices(capacity, within, _without_mc2(config, top_k, f"the step exceeds the MC2 capacity of {capacity}"))
 
 
 def _against_mc2(config: "Config", experts: int) -> str | None:
-    device, each = config.device, experts // config.ep
+    device = config.device
+    each = experts // config.ep
     if not device.mc2:
         return f"{device.name} has no MC2"
     if config.ep < device.mc2_min_ranks:
@@ -79,7 +136,8 @@ def _against_fusing(config: "Config") -> str | None:
 
 def _without_mc2(config: "Config", top_k: int, why: str) -> Choice:
     """All-gather copies a token to every rank, all-to-all to `top_k` at most: the fewer copies win."""
-    name, rule = config.device.name, config.device.all_to_all
+    name = config.device.name
+    rule = config.device.all_to_all
     if rule == "always":
         return MoEComm.ALLTOALL, f"{why}; {name} falls back to all-to-all"
     if rule == "never":

@@ -8,9 +8,11 @@ from hypothesis import strategies as st
 from eeplan import step
 from eeplan._values import one_of, whole
 from eeplan.step import Batch, Mode
+from eeplan.step._row_format import FORMATS
 
 _FLAGS = st.booleans()
 _SELDOM = st.sampled_from([False, False, False, False, True])
+_QUANTIZATIONS = st.lists(st.sampled_from(["none", "w4a8mxfp", "w8a8mxfp"]), max_size=3)
 _EXTENDS = [mode for mode in Mode if mode not in (Mode.DECODE, Mode.IDLE, Mode.PREBUILT)]
 
 
@@ -27,7 +29,7 @@ def step_configs(**fields: Any) -> st.SearchStrategy[step.Config]:
     experts = st.sampled_from([n and max(n, least if isinstance(least, int) else 0) for n in (8, 64, 512, 0)])
     top_k = st.integers(1, min(most, 8) if isinstance(most, int) and most > 0 else 8)
     drawn = {
-        "device": st.sampled_from(list(step.DEVICES)),
+        "device": st.sampled_from([*step.DEVICES, *step.PROFILES.values()]),
         "tp": st.sampled_from([1, 2, 3, 8, 16]),
         "dp": st.integers(1, 5),
         "pp": st.integers(1, 2),
@@ -36,7 +38,8 @@ def step_configs(**fields: Any) -> st.SearchStrategy[step.Config]:
         "top_k": top_k,
         "expert_parallel": _SELDOM.map(lambda off: not off),
         "quantization": st.sampled_from([None, "w8a8_dynamic"]),
-        "draft": st.none() | st.builds(step.Draft, experts=experts, top_k=top_k, fuses=_FLAGS),
+        "draft": st.none()
+        | st.builds(step.Draft, experts=experts, top_k=top_k, fuses=_FLAGS, quantizations=_QUANTIZATIONS),
         "max_batched_tokens": st.integers(1, 200),
         "max_requests": st.integers(1, 100),
         "decode_tokens": st.integers(1, 3),
@@ -44,12 +47,16 @@ def step_configs(**fields: Any) -> st.SearchStrategy[step.Config]:
         "fused_mc2": st.integers(0, 2),
         "fixed_mc2_capacity": st.none() | st.integers(0, 200),
         **dict.fromkeys(("prefill_mc2", "flashcomm1", "flashcomm2"), _FLAGS),
+        **dict.fromkeys(("mega_moe", "deepgemm", "lora"), _SELDOM),
     }
     return _builds(step.Config, drawn, fields)  # type: ignore[no-any-return]
 
 
 def sync_configs(**fields: Any) -> st.SearchStrategy[step.SyncConfig]:
-    """Small `step.SyncConfig`s with any votes, on the CPU. Fix fields as for `step_configs`."""
+    """Small `step.SyncConfig`s with any votes, on the CPU. Fix fields as for `step_configs`.
+
+    Rows hold 8 or 11 integers. With `row_width=16`, ask `batches` for the same.
+    """
     seldom = "skip", "dwdp", "two_batch_overlap", "speculative", "recurrent", "hisparse", "context_parallel"
     drawn = {
         "dp": st.integers(1, 5),
@@ -61,14 +68,17 @@ def sync_configs(**fields: Any) -> st.SearchStrategy[step.SyncConfig]:
         "row_width": st.sampled_from([8, 11]),
         **dict.fromkeys(seldom, _SELDOM),
     }
+    if fields.get("draft_veto", False) is not False:  # a veto needs the sync
+        drawn["skip"] = st.just(False)
     return _builds(step.SyncConfig, drawn, fields)  # type: ignore[no-any-return]
 
 
 @st.composite
-def batches(draw: st.DrawFn, *, max_tokens: int = 100) -> Batch | None:
-    """A rank's batch in any mode, empty ones included, of at most `max_tokens` tokens; or None."""
+def batches(draw: st.DrawFn, *, max_tokens: int = 100, row_width: int = 8) -> Batch | None:
+    """A rank's batch of at most `max_tokens` tokens, in any mode that a row of `row_width` has; or None."""
     room = whole("max_tokens", max_tokens, 1)
-    mode = draw(st.sampled_from([None, *[Mode.DECODE, Mode.EXTEND] * 4, *Mode]))
+    modes = FORMATS[one_of("row_width", row_width, FORMATS)].codes
+    mode = draw(st.sampled_from([None, *[Mode.DECODE, Mode.EXTEND] * 4, *modes]))
     if mode is None:
         return None
     facts: dict[str, Any] = {"requests": draw(st.integers(0, min(room, 4)))}

@@ -1,4 +1,4 @@
-"""Plans and the vllm-ascend drop-ins against the wheel's own forward context."""
+"""Plans and the vllm-ascend drop-ins against the forward context of 0.23, which selects by device type."""
 
 import inspect
 import itertools
@@ -17,7 +17,7 @@ DENSE_DRAFT, MOE_DRAFT = step.Draft(fuses=True), step.Draft(experts=256, top_k=8
 
 @pytest.fixture
 def engine():
-    with ascend() as engine:
+    with ascend("0.23.0") as engine:
         yield engine
 
 
@@ -189,7 +189,7 @@ def test_a_draft_is_planned_by_whether_it_has_experts_itself(engine):
 
 
 @pytest.mark.parametrize("v2", [False, True])
-def test_with_the_documented_lines_layers_read_and_write_the_extras_of_either_runner(engine, v2):
+def test_with_the_released_lines_layers_read_and_write_the_extras_of_either_runner(engine, v2):
     engine.adopt()
     vllm_config, extras = engine.configure(tp=8, v2=v2), ours._EXTRA_CTX
     engine.platform_hook = engine.platform.NPUPlatform.set_additional_forward_context

@@ -104,12 +104,45 @@ def test_a_graph_past_the_capacity_moves_the_edge_down_to_the_graph_before():
         ({"device": "a3", "dp": 33, "fused_mc2": 1}, "MC2", "ep=33 is above 32"),
         ({"device": "a3", "dp": 2, "fused_mc2": 2}, "MC2", "not w8a8_dynamic"),
         ({"device": "a5", "dp": 2, "fused_mc2": 1}, "MC2", "a5 has no fused kernel"),
+        ({"device": "a2", "dp": 8, "fused_mc2": 1}, "ALLGATHER", "16 ranks or more"),
+        ({"device": step.PROFILES["a2"], "dp": 8, "fused_mc2": 1}, "FUSED_MC2", "fused_mc2 kernel serves every step"),
+        ({"device": "a6", "dp": 33, "fused_mc2": 1}, "MC2", "no fused_mc2, as ep=33 is above 32"),
+        ({"device": "a6", "dp": 16, "mega_moe": True}, "MC2", "no mega_moe, as a6 has no such kernel"),
+        ({"device": "a3", "dp": 64, "mega_moe": True}, "FUSED_MC2", "mega_moe kernel"),
+        ({"device": "a3", "dp": 65, "mega_moe": True}, "MC2", "no mega_moe, as ep=65 is above 64"),
+        ({"device": "a5", "dp": 2, "deepgemm": True}, "FUSED_MC2", "deepgemm kernel"),
+        ({"device": "a3", "dp": 2, "mega_moe": True, "lora": True}, "ALLTOALL", "LoRA"),
     ],
 )
 def test_each_choice_says_why(settings, comm, reason):
     choice, why = step.choose_moe_comm(step.Config(**MOE | settings), 10)
     assert choice.name == comm
     assert reason in why
+
+
+def test_mega_moe_has_buffers_for_a_full_batch_and_mc2_keeps_its_cap():
+    config = step.Config(device="a3", tp=2, **MOE, mega_moe=True)
+    assert (config.fused_capacity, config.mc2_capacity, step.profile_runs(config)) == (8192, 1024, (8192,))
+    with_lora = attrs.evolve(config, lora=True)
+    assert with_lora.fused_capacity == with_lora.mc2_capacity == 256
+
+
+def test_a_draft_with_mixed_layers_is_routed_layer_by_layer_where_the_kernels_tell_them_apart():
+    draft = step.Draft(**MOE, quantizations=["W8A8MXFP", "none"])
+    config = step.Config(device="a5", dp=16, **MOE, mega_moe=True, draft=draft)
+    plan = step.plan_forward(config, 600, [600] * 16, draft=True)
+    assert (plan.moe_comm, plan.layer_comms) == (MoEComm.ALLTOALL, (MoEComm.FUSED_MC2, MoEComm.ALLTOALL))
+    assert "FUSED_MC2, ALLTOALL" in str(plan)
+    assert "the draft's experts are not" in step.choose_moe_comm(config, 600, draft=True, layer=1)[1]
+    assert spans(config, draft=True, layer=0) == [(0, 8192, "FUSED_MC2")]
+    assert step.can_skip_sync(config) and not step.can_skip_sync(config, draft=True)
+
+    plan = step.plan_forward(attrs.evolve(config, device="a3"), 600, [600] * 16, draft=True)
+    assert (plan.moe_comm, plan.layer_comms) == (MoEComm.FUSED_MC2, ())
+    assert "layer_comms" not in plan.records()[0]
+    for bad in ({"layer": 0}, {"draft": True, "layer": 2}, {"draft": True, "layer": "0"}):
+        with pytest.raises(PlanError, match="layer="):
+            step.choose_moe_comm(config, 1, **bad)
 
 
 def test_profiling_claims_mc2_buffers_first_only_where_a_full_batch_would_not():
@@ -120,7 +153,7 @@ def test_profiling_claims_mc2_buffers_first_only_where_a_full_batch_would_not():
 
 
 @pytest.mark.parametrize("bad", [-1, 1.0, float("nan"), 10**30, object(), [0], b"x"])
-@pytest.mark.parametrize("kind", [step.Config, step.Draft, step.Device, step.SyncConfig])
+@pytest.mark.parametrize("kind", [step.Config, step.Draft, step.Device, step.Kernel, step.SyncConfig])
 def test_every_setting_is_checked_when_it_is_built(kind, bad):
     for field in attrs.fields(kind):
         with pytest.raises(PlanError, match=field.name):

@@ -1,4 +1,7 @@
-"""vllm-ascend's settings, read as a `step.Config`. `host` is its `ascend_forward_context` module."""
+"""The settings of a vllm-ascend that selects by device type (0.23), read as a `step.Config`.
+
+`host` is its `ascend_forward_context` module.
+"""
 
 import functools
 from typing import Any
@@ -30,17 +33,32 @@ def graph_sizes_of(vllm_config: Any) -> tuple[int, ...]:
     return (compilation.max_cudagraph_capture_size,) if compilation.cudagraph_capture_sizes else ()
 
 
+def capacity_of(host: Any, vllm_config: Any, max_requests: int, decode_tokens: int) -> int:
+    """The tokens that MC2's buffers take from one dp rank."""
+    return step.Config(
+        device=device_of(host),
+        tp=vllm_config.parallel_config.tensor_parallel_size,
+        max_batched_tokens=vllm_config.scheduler_config.max_num_batched_tokens or 1,
+        max_requests=max_requests,
+        decode_tokens=decode_tokens,
+        graph_sizes=graph_sizes_of(vllm_config),
+        prefill_mc2=bool(host.get_ascend_config().enable_prefill_mc2),
+    ).mc2_capacity
+
+
 def moe_settings(host: Any, vllm_config: Any, draft: bool, ranks: int = 1) -> dict[str, Any]:
     """What picks the collective of the model that is about to run; only the device if it is dense.
 
     `ranks` is tp * dp as the caller sets them. The other expert ranks are put down to pcp.
     """
-    device, target_is_moe = device_of(host), host.is_moe_model(vllm_config)
+    device = device_of(host)
+    target_is_moe = host.is_moe_model(vllm_config)
     if not (host.is_drafter_moe_model(vllm_config) if draft else target_is_moe):
         return {"device": device}
     # The draft of a MoE target shares the target's dispatchers, so it goes by the target's shape.
     model = vllm_config.model_config if target_is_moe else vllm_config.speculative_config.draft_model_config
-    text, parallel = model.hf_text_config, vllm_config.parallel_config
+    text = model.hf_text_config
+    parallel = vllm_config.parallel_config
     top_k = getattr(text, "num_experts_per_tok", None) or getattr(text, "top_k_experts", None) or 1
     experts = max(model.get_num_experts(), top_k)  # vLLM finds no count in some MoE configs
     settings = {"device": device, "experts": experts, "top_k": top_k}

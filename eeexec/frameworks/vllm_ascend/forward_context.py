@@ -1,12 +1,11 @@
-"""Drop-ins for the MoE comm selection and forward context of vllm-ascend 0.23.0.
+"""Drop-ins for the MoE comm selection and forward context of vllm-ascend 0.23 and 0.35.
 
-Import any of them at the end of `vllm_ascend/ascend_forward_context.py`. They read settings and keep state
-through that module, so each works beside the originals of the others. Its names that decide nothing
-(`MoECommType`, `_EXTRA_CTX`, the getters) stay its own, and can be imported from here too.
+`EEPLAN=step` puts them in place; or import any of them at the end of `vllm_ascend/ascend_forward_context.py`. They
+read settings and keep state through that module, so each works beside the originals of the others. Its names that
+decide nothing (`MoECommType`, `_EXTRA_CTX`, the getters) stay its own, and can be imported from here too.
 """
 
 import functools
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,7 +13,9 @@ from typing import Any
 import torch
 
 from eeexec.frameworks._interface import need, reading, unknown
+from eeexec.frameworks.vllm_ascend import _step_config, _step_profile
 from eeexec.frameworks.vllm_ascend._step_config import cached_config, device_of, graph_sizes_of, moe_settings
+from eeexec.frameworks.vllm_ascend._step_host import HOST, has_profiles, module, their_comm
 from eeexec.step import ForwardContext, MaskBuffer
 from eeplan import step
 
@@ -26,7 +27,6 @@ __all__ = [
     "set_mc2_tokens_capacity",
 ]
 
-_HOST = "vllm_ascend.ascend_forward_context"
 _METHODS = "vllm_ascend.ops.fused_moe.moe_comm_method"
 _THEIRS = (
     "MoECommType",
@@ -40,45 +40,47 @@ _THEIRS = (
 
 def __getattr__(name: str) -> Any:
     if name in _THEIRS:
-        return need("vllm-ascend", f"{_HOST}:{name}")
+        return need("vllm-ascend", f"{HOST}:{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
-def _module(name: str = _HOST) -> Any:
-    return sys.modules.get(name) or need("vllm-ascend", name)
-
-
-def _their(host: Any, comm: step.MoEComm | None) -> Any:
-    return None if comm is None else getattr(host.MoECommType, comm._name_)
-
-
-@reading("vllm-ascend")
-def select_moe_comm_method(num_tokens: int, vllm_config: Any, is_draft_model: bool = False) -> Any:
+def select_moe_comm_method(
+    num_tokens: int, vllm_config: Any, is_draft_model: bool = False, draft_moe_quant_type: Any = None
+) -> Any:
     """vllm-ascend's `MoECommType` for a step of `num_tokens` tokens, or None for a dense model."""
-    host, draft = _module(), bool(is_draft_model)
-    comm, _ = step.choose_moe_comm(cached_config(**moe_settings(host, vllm_config, draft)), num_tokens, draft=draft)
-    return _their(host, comm)
+    host = module()
+    draft = bool(is_draft_model)
+    try:
+        if has_profiles(host):
+            return _step_profile.select(host, num_tokens, vllm_config, draft, draft_moe_quant_type)
+        config = cached_config(**moe_settings(host, vllm_config, draft))
+        comm, _ = step.choose_moe_comm(config, num_tokens, draft=draft)
+        return their_comm(host, comm)
+    except AttributeError as error:
+        raise unknown("vllm-ascend", str(error)) from error
+
+
+def select_draft_moe_comm_routes(num_tokens: int, vllm_config: Any) -> tuple[Any, dict[str, Any]]:
+    """The draft model's `MoECommType`, and each layer's by name if it is routed layer by layer. Since 0.35."""
+    try:
+        return _step_profile.draft_routes(module(), num_tokens, vllm_config)
+    except AttributeError as error:
+        raise unknown("vllm-ascend", str(error)) from error
 
 
 @reading("vllm-ascend")
 def set_mc2_tokens_capacity(vllm_config: Any, max_num_reqs: int, uniform_decode_query_len: int) -> None:
     """Size MC2 for this configuration. The last call holds."""
-    host = _module()
-    host._mc2_tokens_capacity = step.Config(
-        device=device_of(host),
-        tp=vllm_config.parallel_config.tensor_parallel_size,
-        max_batched_tokens=vllm_config.scheduler_config.max_num_batched_tokens or 1,
-        max_requests=max_num_reqs,
-        decode_tokens=uniform_decode_query_len,
-        graph_sizes=graph_sizes_of(vllm_config),
-        prefill_mc2=bool(host.get_ascend_config().enable_prefill_mc2),
-    ).mc2_capacity
+    host = module()
+    capacity_of = _step_profile.capacity_of if has_profiles(host) else _step_config.capacity_of
+    host._mc2_tokens_capacity = capacity_of(host, vllm_config, max_num_reqs, uniform_decode_query_len)
 
 
 @reading("vllm-ascend")
 def set_mc2_mask(vllm_config: Any, device: Any) -> None:
     """Reserve the mask buffer if the model or its draft has experts. One that is large enough is kept."""
-    host, speculative = _module(), getattr(vllm_config, "speculative_config", None)
+    host = module()
+    speculative = getattr(vllm_config, "speculative_config", None)
     has_draft = speculative is not None and speculative.draft_model_config is not None
     size = step.Config(
         experts=int(host.is_moe_model(vllm_config) or (has_draft and host.is_drafter_moe_model(vllm_config))),
@@ -86,7 +88,8 @@ def set_mc2_mask(vllm_config: Any, device: Any) -> None:
         max_batched_tokens=vllm_config.scheduler_config.max_num_batched_tokens,
         graph_sizes=graph_sizes_of(vllm_config),
     ).mask_size
-    old, new = host.get_mc2_mask(), torch.zeros(size, dtype=torch.bool, device=device)
+    old = host.get_mc2_mask()
+    new = torch.zeros(size, dtype=torch.bool, device=device)
     if size and (old is None or old.device != new.device or len(old) < size):
         host._reserved_mc2_mask = new
 
@@ -102,8 +105,8 @@ def _spare(device: torch.device, size: int) -> MaskBuffer:
 
 
 def _buffer(host: Any, plan: step.ForwardPlan) -> MaskBuffer | None:
-    """The reserved mask if this pass has experts, or a spare one where the reserved one is too short."""
-    mask = None if plan.moe_comm is None else host.get_mc2_mask()
+    """The reserved mask if there is one, or a spare one where that is too short."""
+    mask = host.get_mc2_mask()
     if mask is None:
         return None
     buffer = _buffer_over(mask)
@@ -122,10 +125,10 @@ def _counts(attn_metadata: Any, num_tokens: int | None, across_dp: Any) -> tuple
 
 
 def _attributes(plan: step.ForwardPlan, comm: Any, dp: int) -> dict[str, Any]:
-    """What both model runners take from a plan."""
+    """What both model runners of 0.23 take from a plan."""
     return {
         "moe_comm_type": comm,
-        "moe_comm_method": _module(_METHODS).get_moe_comm_method(comm),
+        "moe_comm_method": module(_METHODS).get_moe_comm_method(comm),
         "num_tokens": plan.tokens,
         "max_tokens_across_dp": plan.busiest,
         "padded_num_tokens": plan.padded_tokens,
@@ -161,10 +164,12 @@ def set_ascend_forward_context(
     eplb_heat_collection_status: bool = False,
     **others: Any,
 ) -> Iterator[None]:
-    """vLLM's forward context with the extra attributes of model runner v1."""
+    """vLLM's forward context with the extra attributes of model runner v1, which 0.35 no longer has."""
     if others:
         raise unknown("vllm-ascend", f"set_ascend_forward_context was given {', '.join(others)}")
-    host = _module()
+    host = module()
+    if has_profiles(host):
+        raise unknown("vllm-ascend", "it has no model runner v1, so keep its own set_ascend_forward_context")
     with host.set_forward_context(
         attn_metadata=attn_metadata,
         vllm_config=vllm_config,
@@ -175,21 +180,24 @@ def set_ascend_forward_context(
         skip_compiled=skip_compiled,
     ):
         try:
-            context, draft = host.get_forward_context(), bool(is_draft_model)
-            dp_metadata, tp = context.dp_metadata, host.get_tensor_model_parallel_world_size()
+            context = host.get_forward_context()
+            draft = bool(is_draft_model)
+            dp_metadata = context.dp_metadata
+            tp = host.get_tensor_model_parallel_world_size()
             across_dp = num_tokens_across_dp if dp_metadata is None else dp_metadata.num_tokens_across_dp_cpu
             tokens, counts = _counts(attn_metadata, num_tokens, across_dp)
             settings = moe_settings(host, vllm_config, draft, tp * len(counts))
             if dp_metadata is None and "experts" not in settings:  # a dense engine's ranks pad alone
                 counts = [tokens]
             if num_tokens is not None:
-                settings["flashcomm1"], settings["flashcomm2"] = host.enable_sp(vllm_config), host.flashcomm2_enable()
+                settings["flashcomm1"] = host.enable_sp(vllm_config)
+                settings["flashcomm2"] = host.flashcomm2_enable()
             config = cached_config(tp=tp, dp=len(counts), **settings)
             real = None if num_actual_tokens is None else min(num_actual_tokens, tokens)
             plan = step.plan_forward(config, tokens, counts, real_tokens=real, draft=draft)
-            vars(context).update(_attributes(plan, _their(host, plan.moe_comm), config.dp))
+            vars(context).update(_attributes(plan, their_comm(host, plan.moe_comm), config.dp))
             context.layer_idx = model_instance.model.start_layer if host.has_layer_idx(model_instance) else None
-            buffer = _buffer(host, plan)
+            buffer = None if plan.moe_comm is None else _buffer(host, plan)
         except AttributeError as error:
             raise unknown("vllm-ascend", str(error)) from error
         context.in_profile_run = in_profile_run
@@ -209,7 +217,6 @@ def set_ascend_forward_context(
             yield
 
 
-@reading("vllm-ascend")
 def set_additional_forward_context(
     attn_metadata: Any,
     vllm_config: Any,
@@ -223,24 +230,88 @@ def set_additional_forward_context(
 ) -> dict[str, Any]:
     """For `NPUPlatform`, as a static method: the extra attributes of model runner v2.
 
-    As the original does, it leaves the collective to whichever `select_moe_comm_method` is in place.
+    As the original does, it leaves the collective to whichever `select_moe_comm_method` is in place, which the
+    runner also asks when it profiles and captures.
     """
     if others:
         raise unknown("vllm-ascend", f"set_additional_forward_context was given {', '.join(others)}")
+    host = module()
+    extras_of = _extras_by_profile if has_profiles(host) else _extras_by_device
+    try:
+        return extras_of(host, attn_metadata, vllm_config, dp_metadata, num_tokens)
+    except AttributeError as error:
+        raise unknown("vllm-ascend", str(error)) from error
+
+
+def _extras_by_device(
+    host: Any, attn_metadata: Any, vllm_config: Any, dp_metadata: Any, num_tokens: int | None
+) -> dict[str, Any]:
+    """Runner v2's attributes in 0.23."""
     if not vllm_config.use_v2_model_runner:
         return {}
-    host, platform, known = _module(), _module("vllm_ascend.platform"), num_tokens is not None
+    platform = module("vllm_ascend.platform")
     tokens, counts = _counts(attn_metadata, num_tokens, dp_metadata and dp_metadata.num_tokens_across_dp_cpu)
     config = cached_config(
         device=device_of(host),
         experts=int(platform.is_moe_model(vllm_config)),
-        tp=_module("vllm.distributed").get_tensor_model_parallel_world_size(),
+        tp=module("vllm.distributed").get_tensor_model_parallel_world_size(),
         dp=len(counts),
-        flashcomm1=known and platform.enable_sp(vllm_config),
-        flashcomm2=known and platform.flashcomm2_enable(),
+        flashcomm1=num_tokens is not None and platform.enable_sp(vllm_config),
+        flashcomm2=num_tokens is not None and platform.flashcomm2_enable(),
     )
     plan = step.plan_forward(config, tokens, counts)
     attributes = _attributes(plan, host.select_moe_comm_method(plan.busiest, vllm_config), config.dp)
-    if buffer := _buffer(host, plan):
+    if plan.moe_comm is not None and (buffer := _buffer(host, plan)):
         attributes["mc2_mask"] = buffer.write(plan)
     return {**attributes, "in_profile_run": host.get_mrv2_in_profile_run(), "sinks": False}
+
+
+def _extras_by_profile(
+    host: Any, attn_metadata: Any, vllm_config: Any, dp_metadata: Any, num_tokens: int | None
+) -> dict[str, Any]:
+    """The attributes in 0.35."""
+    scale_alg = module("vllm_ascend.quantization.utils").get_dynamic_mx_quant_scale_alg(vllm_config)
+    try:
+        tp = host.get_tensor_model_parallel_world_size()
+    except AssertionError:  # a kernel's test, with no process groups
+        return {"dynamic_mx_quant_scale_alg": scale_alg}
+
+    synced = dp_metadata is not None and host.get_dp_group().world_size > 1
+    tokens, counts = _counts(attn_metadata, num_tokens, dp_metadata.num_tokens_across_dp_cpu if synced else None)
+    main_is_moe = host.is_moe_model(vllm_config)
+    config = cached_config(int(main_is_moe), device=_step_profile.profile_of(host), tp=tp, dp=len(counts))
+    plan = step.plan_forward(config, tokens, counts)
+
+    draft_config = host.get_mrv2_draft_routing_config()
+    layer_comms = None
+    if draft_config is None:
+        comm = host.select_moe_comm_method(plan.busiest, vllm_config)
+    else:
+        comm, layer_comms = host.select_draft_moe_comm_routes(plan.busiest, draft_config)
+
+    counted = num_tokens is not None or attn_metadata is not None  # a context without either runs no model
+    mask = None
+    if counted and (main_is_moe or comm is not None) and (buffer := _buffer(host, plan)):
+        mask = buffer.write(plan)
+    own_tokens = plan.tokens if counted else None
+    extras = {
+        "moe_comm_type": comm,
+        "moe_comm_method": module(_METHODS).get_moe_comm_method(comm),
+        "use_mega_moe": host.use_cann_megamoe(vllm_config),
+        "is_decode_only_node": host._is_decode_only_node(vllm_config),
+        "capturing": False,
+        "mmrs_fusion": plan.mmrs_fusion,
+        "num_tokens": own_tokens,
+        "padded_length": plan.padded_tokens if synced else None,
+        "max_tokens_across_dp": plan.busiest if counted or synced else None,
+        "max_tokens_across_pcp": own_tokens if vllm_config.parallel_config.prefill_context_parallel_size > 1 else 0,
+        "mc2_mask": mask,
+        "is_draft_model": False,
+        "is_draft_model_prefill": False,
+        "in_profile_run": host.get_mrv2_in_profile_run(),
+        "padded_num_tokens": plan.padded_tokens if counted else None,
+        "dynamic_mx_quant_scale_alg": scale_alg,
+    }
+    if layer_comms:
+        extras["draft_moe_comm_types"] = layer_comms
+    return extras

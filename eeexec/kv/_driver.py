@@ -50,6 +50,7 @@ class Driver:
         self._workers = Workers(self._on_device, self._report_result)
         self._engines: dict[int, Engine] = {}  # by generation
         self._users: Counter[int] = Counter()  # of each: its links, and its packs in hand
+        self._ranks: dict[p.LinkId, int | None] = {}  # at the far end of each open link
         self._uses = itertools.count()
         self._requests: dict[int, Request] = {}  # in progress or in quarantine
         self._holds: set[int] = set()
@@ -91,7 +92,7 @@ class Driver:
             self._submit("device", queued.synchronize, lambda _: p.Computed(event.use))
         return request
 
-    def tell(self, event: p.Renewed) -> None:
+    def tell(self, event: p.Renewed | p.Declined) -> None:
         with self._turn():
             self._check_awake()
             self._advance(event)
@@ -127,7 +128,9 @@ class Driver:
             self.report(p.Slept())
             with self._lock:
                 if not self._lock.wait_for(lambda: not self._engines, patience):
-                    raise PeerError(f"copies with {self.machine.PEERS} ranks are still in progress; unregister again")
+                    stuck = sorted({rank for rank in self._ranks.values() if rank is not None})
+                    message = f"copies with {self.machine.PEERS} ranks {stuck} are still in progress; unregister again"
+                    raise PeerError(message, stuck[0] if stuck else None)
 
     def close(self) -> None:
         with self._sleeping:
@@ -172,7 +175,10 @@ class Driver:
         for effect in effects:
             self._apply(effect)
         match event:
-            case p.Staged(p.PackId(link)) | p.Unlinked(link):
+            case p.Staged(p.PackId(link)):
+                self._give_back(link.generation)
+            case p.Unlinked(link):
+                self._ranks.pop(link, None)
                 self._give_back(link.generation)
             case p.Destroyed(generation):
                 del self._engines[generation], self._users[generation]
@@ -221,6 +227,8 @@ class Driver:
                 greet = partial(self._greet, self._borrow(link.generation), link)
                 self._submit(link, greet, lambda error: p.Linked(link, error) if error else None)
             case p.Link(link):
+                if connection := self.machine.connections.get(link.peer):
+                    self._ranks[link] = connection.rank
                 self._submit(link, partial(self._engines[link.generation].link, effect), partial(p.Linked, link))
             case p.Unlink(link):  # Closing a link to a dead peer may fail.
                 unlink = partial(self._engines[link.generation].unlink, link)

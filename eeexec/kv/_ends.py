@@ -138,30 +138,36 @@ class Receiver(_End):
         """
         return self._ask(name, transfer, senders, timeout, fetch=False)
 
-    def fetch(self, name: str, transfer: kv.Transfer, senders: Addresses, *, timeout: float | None = None) -> Handle:
+    def fetch(
+        self, name: str, transfer: kv.Transfer, senders: Addresses, *, timeout: float | None = None, keep: bool = False
+    ) -> Handle:
         """Like `receive`, from ranks that `hold` the name. Every decode rank must call it, even with no legs.
 
         Prefill ranks that nobody reads are told so. To release them all, fetch an empty range of tokens.
+        With `keep`, the hold stays whatever becomes of this fetch, and several such fetches may run at once.
         """
-        return self._ask(name, transfer, senders, timeout, fetch=True)
+        return self._ask(name, transfer, senders, timeout, fetch=True, keep=instance("keep", keep, bool))
 
     def renew(self, name: str, senders: Addresses) -> None:
         """Start the lease of `name` anew on all `senders`. It returns at once, and expects no answer."""
-        if not isinstance(senders, Sequence | Mapping):
-            raise PlanError(f"senders={reprlib.repr(senders)} has no addresses; pass a list or a dict of them")
-        ranks = senders if isinstance(senders, Mapping) else range(len(senders))
-        self._driver.tell(p.Renewed(_name(name), _addresses(senders, [whole("senders' rank", n) for n in ranks])))
+        self._driver.tell(p.Renewed(_name(name), _all_addresses(senders)))
 
-    def _ask(self, name: str, transfer: kv.Transfer, senders: Any, timeout: float | None, *, fetch: bool) -> Handle:
+    def decline(self, name: str, senders: Addresses, reason: str) -> None:
+        """Fail `name` on all `senders`, even on those of another model or transport. It expects no answer."""
+        self._driver.tell(p.Declined(_name(name), _all_addresses(senders), instance("reason", reason, str)))
+
+    def _ask(
+        self, name: str, transfer: kv.Transfer, senders: Any, timeout: float | None, *, fetch: bool, keep: bool = False
+    ) -> Handle:
         holding = self._driver.machine.profile.holding
         assignment = assign(instance("transfer", transfer, kv.Transfer), holding, "dst")
         if fetch and 1.5 * (size := len(_wire.dumps(transfer))) > _wire.MAX_BYTES:
             raise PlanError(f"the transfer takes {size:,} characters, too many for one fetch; fetch it in chunks")
         ask = partial(p.Asked, name=_name(name), timeout=self._timeout(timeout), assignment=assignment, fetch=fetch)
         # Telling a sender that nobody reads it is a use apart, so that the caller never waits for it.
-        unread = unread_senders(transfer, holding.rank) if fetch else []
+        unread = unread_senders(transfer, holding.rank) if fetch and not keep else []
         notices = [partial(ask, senders=_addresses(senders, [rank]), notice=True) for rank in unread]
-        return self._driver.post(partial(ask, senders=_addresses(senders, assignment.legs)), *notices)
+        return self._driver.post(partial(ask, senders=_addresses(senders, assignment.legs), keep=keep), *notices)
 
 
 def _plan(
@@ -207,6 +213,13 @@ def _key(secret: Any) -> bytes:
     if not isinstance(secret, str | bytes) or not secret:
         raise PlanError("secret is empty or not text; pass a str or bytes that is hard to guess, or None for no secret")
     return b"secret " + (secret.encode(errors="surrogatepass") if isinstance(secret, str) else secret)
+
+
+def _all_addresses(senders: Any) -> tuple[tuple[int, kv.Endpoint], ...]:
+    if not isinstance(senders, Sequence | Mapping):
+        raise PlanError(f"senders={reprlib.repr(senders)} has no addresses; pass a list or a dict of them")
+    ranks = senders if isinstance(senders, Mapping) else range(len(senders))
+    return _addresses(senders, [whole("senders' rank", rank) for rank in ranks])
 
 
 def _addresses(senders: Any, ranks: Iterable[int]) -> tuple[tuple[int, kv.Endpoint], ...]:

@@ -88,6 +88,12 @@ class Handle:
         return self._request.error if self.done() else None
 
     @property
+    def cause(self) -> str | None:
+        """The word under which `Stats.failures` counts its `error`."""
+        end = self._request.end
+        return end.failure.cause.value if end and end.failure else None
+
+    @property
     def invalid(self) -> dict[str, frozenset[int]]:
         """After a receiver's failure, by cache group, the blocks that lack some of their data."""
         request = self._request

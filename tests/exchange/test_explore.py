@@ -20,6 +20,7 @@ QUICK = [
     ("packs", "write-in-place", 2),
     *(("reuse", copy, 1) for copy in COPIES),
     ("chunks", "read", 1),
+    ("samples", "write", 1),
     ("sizes", "write", 1),
     ("eviction", "two-sided", 1),
     ("fan-out", "read-in-place", 1),

@@ -11,7 +11,9 @@ from contextlib import ExitStack
 
 import pytest
 
+from eeexec import PeerError
 from eeexec.kv import Cache, Receiver, Sender, Stats
+from eeexec.kv._engine import Engine
 from eeplan import CacheGroup, Layout, Model, PlanError, kv
 from tests.transports.harness import (
     GQA,
@@ -261,3 +263,42 @@ def test_thousands_of_requests_end_together(pair, state):
     assert all(handle.done() for handle in handles)
     assert (receiver.stats.requests, receiver.stats.failures) == (succeeded, {"asleep": 3000 - succeeded})
     eventually(lambda: not sender._driver.machine.wants)
+
+
+def test_fetches_that_keep_leave_the_hold_to_a_later_one(pair):
+    sender, receiver, request = pair
+    doomed = receiver.fetch("a", request.bind(), [sender.address], keep=True)
+    doomed.cancel()
+    hold = sender.hold("a")
+    for fetch in [receiver.fetch("a", request.bind(), [sender.address], keep=True) for _ in range(3)]:
+        fetch.wait()
+    assert not hold.done()
+    receiver.fetch("a", request.bind(tokens=range(0), request=range(0)), [sender.address]).wait()
+    hold.wait()
+    assert (doomed.cause, hold.cause) == ("cancelled", None)
+
+
+def test_a_peer_of_another_model_can_decline(pair):
+    sender, receiver, _ = pair
+    holds = [sender.hold(name, timeout=LONG) for name in "ab"]
+    with Receiver(receiver._driver._cache, model_id="another") as stranger:
+        for hold in holds:
+            stranger.decline(hold.name, [sender.address], "we differ")
+            fails(hold, "we differ")
+            eventually(lambda: not stranger.stats.peers)
+
+
+def test_unregister_names_the_ranks_whose_copies_are_stuck(pair, monkeypatch):
+    sender, receiver, request = pair
+    entered, go_on = threading.Event(), threading.Event()
+    move = Engine.move
+    monkeypatch.setattr(Engine, "move", lambda *args: (entered.set(), go_on.wait(LONG), move(*args)))
+    sender.hold("a")
+    receiver.fetch("a", request.bind(), [sender.address])
+    assert entered.wait(LONG)
+    try:
+        with pytest.raises(PeerError, match=r"prefill ranks \[0\] are still in progress") as raised:
+            receiver._driver.unregister(0.1)
+    finally:
+        go_on.set()
+    assert raised.value.rank == 0

@@ -105,7 +105,7 @@ class Machine:
             return
         self._touch(peer, progressed=not self._owes_answer(peer))
         try:
-            is_greeted = self.connections[peer].terms is not None or isinstance(message, p.Hello | p.Bye)
+            is_greeted = self.connections[peer].terms is not None or isinstance(message, p.Hello | p.Decline | p.Bye)
             if type(message) not in self.MESSAGES or not is_greeted:
                 raise PlanError(f"the peer broke the protocol: it should not say {type(message).__name__} now")
             self.MESSAGES[type(message)](self, peer, message)
@@ -145,7 +145,8 @@ class Machine:
 
     def _blame(self, cause: p.Cause, name: str, peer: int, reason: str) -> p.Failure:
         connection = self.connections[peer]
-        message = f"{name!r} failed with {self.PEERS} rank {connection.rank} ({connection.where}): {reason}"
+        who = self.PEERS if connection.rank is None else f"{self.PEERS} rank {connection.rank}"
+        message = f"{name!r} failed with {who} ({connection.where}): {reason}"
         return p.Failure(cause, message, connection.rank)
 
     def _overdue(self, name: str, timeout: float, late: list[int]) -> p.Failure:

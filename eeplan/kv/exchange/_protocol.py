@@ -82,17 +82,18 @@ class Hello:
 
 @attrs.frozen
 class Want:
-    """The receiver asks for a job. A fetch brings its `transfer`."""
+    """The receiver asks for a job. A fetch brings its `transfer`; one with `keep` cannot end the hold."""
 
     job: int
     name: str
     digest: str
     transfer: Transfer | None
+    keep: bool = False
 
 
 @attrs.frozen
 class Decline:
-    """The receiver's use of `name` failed before it could ask."""
+    """The receiver's use of `name` failed before it could ask. It needs no handshake, and so may precede Hello."""
 
     name: str
     reason: str
@@ -182,6 +183,12 @@ class Asked:
     senders: tuple[tuple[int, Endpoint], ...]  # (rank, address)
     fetch: bool = False
     notice: bool = False
+    keep: bool = False
+
+    @property
+    def claims_name(self) -> bool:
+        """Whether it must be the only use of its name in progress."""
+        return not self.notice and not self.keep
 
 
 @attrs.frozen
@@ -200,6 +207,13 @@ class Cancelled:
 class Renewed:
     name: str
     senders: tuple[tuple[int, Endpoint], ...]
+
+
+@attrs.frozen
+class Declined:
+    name: str
+    senders: tuple[tuple[int, Endpoint], ...]
+    reason: str
 
 
 @attrs.frozen
@@ -284,7 +298,7 @@ class Destroyed:
 
 
 Event = (
-    Offered | Asked | Computed | Cancelled | Renewed | Slept | Woke | Expired
+    Offered | Asked | Computed | Cancelled | Renewed | Declined | Slept | Woke | Expired
     | Accepted | Dialled | DialFailed | Received | Disconnected
     | Linked | Staged | Moved | Unlinked | Destroyed
 )  # fmt: skip

@@ -36,6 +36,7 @@ class Source(NamedTuple):
     rank: int
     address: Endpoint
     outbox: FrozenMap[p.Decline | p.Renew, None] = EMPTY  # for when the connection is ready
+    declines: tuple[p.Decline, ...] = ()  # for when it is dialled
     old_link: p.LinkId | None = None  # It closes when the peer has let go of it too.
 
 
@@ -52,7 +53,7 @@ class ReceiverState(Inflow):
     # Uses
 
     def _asked(self, ask: p.Asked) -> None:
-        if not ask.notice:
+        if ask.claims_name:
             self._claim(ask.name, ask.use)
         self.requests = self.requests.set(ask.use, Request(ask, frozenset(rank for rank, _ in ask.senders)))
         self._do(p.Arm(p.Timer(p.Clock.DEADLINE, ask.use), ask.timeout))
@@ -69,6 +70,17 @@ class ReceiverState(Inflow):
     def _renewed(self, event: p.Renewed) -> None:
         for rank, address in event.senders:
             self._tell(self._peer_at(rank, address), p.Renew(event.name))
+
+    def _declined(self, event: p.Declined) -> None:
+        """These do not wait for the handshake, which fails if the peer has another model or transport."""
+        decline = p.Decline(event.name, event.reason)
+        for rank, address in event.senders:
+            peer = self._peer_at(rank, address)
+            if self.connections[peer].link is None:
+                source = self.sources[peer]
+                self.sources = self.sources.set(peer, source._replace(declines=(*source.declines, decline)))
+            else:
+                self._do(p.Send(peer, decline))
 
     def _expired(self, event: p.Expired) -> None:
         clock, number = event.timer
@@ -102,7 +114,7 @@ class ReceiverState(Inflow):
         for job in self._jobs_for(use):
             if self.jobs[job].asked:
                 self._do(p.Send(job.peer, p.Stop(use, failure.message)))
-            else:
+            elif not request.ask.keep:
                 self._tell(job.peer, p.Decline(request.ask.name, failure.message))
             self._forget(job)
         self.requests = self.requests.set(use, request._replace(failure=failure))
@@ -116,7 +128,7 @@ class ReceiverState(Inflow):
         if (owing and not failure) or self._is_unpacking(use):
             return
         self.requests = self.requests.without(use)
-        if not ask.notice:
+        if ask.claims_name:
             self.names = self.names.without(ask.name)
         if not failure:
             self._do(p.Arm(p.Timer(p.Clock.DEADLINE, use), None))
@@ -164,7 +176,7 @@ class ReceiverState(Inflow):
         digest = ask.assignment.digest(self.sources[job.peer].rank)
         transfer = ask.assignment.transfer if ask.fetch else None
         self.jobs = self.jobs.set(job, Job(asked=True))
-        self._do(p.Send(job.peer, p.Want(ask.use, ask.name, digest, transfer)))
+        self._do(p.Send(job.peer, p.Want(ask.use, ask.name, digest, transfer, ask.keep)))
 
     def _job(self, peer: int, number: int) -> JobId | None:
         """None if a message about it has crossed our Stop."""
@@ -245,6 +257,8 @@ class ReceiverState(Inflow):
 
     def _dialled(self, event: p.Dialled) -> None:
         if event.peer in self.connections:
+            for decline in self.sources[event.peer].declines:
+                self._do(p.Send(event.peer, decline))
             self._greet(event.peer)
         else:
             self._do(p.Close(event.peer, ""))
@@ -334,6 +348,7 @@ class ReceiverState(Inflow):
         p.Computed: _computed,
         p.Cancelled: Machine._cancelled,
         p.Renewed: _renewed,
+        p.Declined: _declined,
         p.Expired: _expired,
         p.Slept: Machine._slept,
         p.Woke: Machine._woke,

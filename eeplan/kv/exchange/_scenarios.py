@@ -46,6 +46,7 @@ class Call(NamedTuple):
     layer: int | None = None  # only this one, and so only that prefill rank
     held: bool = False
     lease: float | None = None
+    keep: bool = False
     in_vain: bool = False  # The other side never posts it.
 
     @property
@@ -116,6 +117,11 @@ def _scenarios() -> dict[str, Scenario]:
             "a leased hold is fetched in halves, the first of them twice",
             ((hold,),),
             ((first_half, first_half, second_half),),
+        ),
+        "samples": Scenario(
+            "a leased hold is read and kept, then read to its end",
+            ((hold,),),
+            ((hold._replace(keep=True), hold),),
         ),
         "fan-out": Scenario(
             "two decode instances share a sender's one slot", ((one, other),), ((one,), (other,)), slots=1

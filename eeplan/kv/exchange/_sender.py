@@ -2,7 +2,8 @@
 
 A want joins the use that has its name now, if that use has anything left for the want's rank. Otherwise it is for
 the name's next use, and waits. A failure retires the name, so that the side that comes second fails at once; but
-it never ends a use that began before the one that failed.
+it never ends a use that began before the one that failed. A want with `keep` reads a hold, and whatever becomes of
+it, leaves the hold as it was.
 """
 
 from typing import NamedTuple
@@ -160,16 +161,23 @@ class SenderState(Outflow):
             try:
                 self._serve(job, use)
             except PlanError as error:
-                self._end(use, self._blame(p.Cause.MISMATCH, name, job.peer, str(error)))
+                failure = self._blame(p.Cause.MISMATCH, name, job.peer, str(error))
+                if self.wants[job].keep:
+                    self._do(p.Send(job.peer, p.Stop(job.number, failure.message)))
+                    self._forget(job)
+                else:
+                    self._end(use, failure)
 
     def _serve(self, job: JobId, use: int) -> None:
         request, want, terms = self.requests[use], self.wants[job], self._terms(job.peer)
         assignment = self._assignment(request, want)
-        coverage = request.coverage or Coverage.of_request(assignment, self.profile.holding.rank)
         reader = terms.decode.holding.rank
         terms.check(assignment.transfer.routes)
-        if not coverage.includes(assignment.transfer):
-            raise PlanError("its readers planned differently; give all the same routes, request and request_key")
+        coverage = request.coverage
+        if not want.keep:
+            coverage = coverage or Coverage.of_request(assignment, self.profile.holding.rank)
+            if not coverage.includes(assignment.transfer):
+                raise PlanError("its readers planned differently; give all the same routes, request and request_key")
         if assignment.digest(reader) != want.digest:
             raise PlanError("the two sides planned differently; give both the same tokens, tables and request_key")
         steps = terms.steps(assignment.legs.get(reader, ()), want.digest)
@@ -198,6 +206,10 @@ class SenderState(Outflow):
 
     def _credit(self, job: JobId) -> None:
         use = self.flows[job].use
+        if self.wants[job].keep:
+            self._forget(job)
+            self._renew(use)
+            return
         coverage = self.requests[use].coverage
         assert coverage is not None, "a job that is served has taught it"
         chunk = self.wants[job].transfer or coverage.first.transfer
@@ -223,6 +235,9 @@ class SenderState(Outflow):
             self._renew(self.names[renew.name])
 
     def _fail_job(self, job: JobId, cause: p.Cause, reason: str) -> None:
+        if self.wants[job].keep:
+            self._forget(job)
+            return
         name = self.wants[job].name
         use = self.flows[job].use if job in self.flows else self._use_for(name, job.peer)
         self._forget(job)

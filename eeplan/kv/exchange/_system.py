@@ -59,7 +59,7 @@ class System:
             return p.Offered(use, call.name, TIMEOUT, assignment, call.lease)
         assignment = assign(transfer, holding, "dst")
         senders = tuple((rank, Endpoint("P", rank)) for rank in assignment.legs)
-        return p.Asked(use, call.name, TIMEOUT, assignment, senders, fetch=call.held)
+        return p.Asked(use, call.name, TIMEOUT, assignment, senders, fetch=call.held, keep=call.keep)
 
     def start(self, faults: int) -> Cluster:
         return Cluster(tuple(Node(self._machines.number(machine)) for machine in self._first), faults)

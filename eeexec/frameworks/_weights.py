@@ -12,6 +12,8 @@ from eeexec.errors import ExecError
 
 _BUDGET = 512 * 2**20  # bytes to read, shared evenly among the tensors
 _WINDOW = 2**20
+# Files that show where a download lies. In a cache folder of their own, the weights come without their config.
+_LANDMARKS = ("model.safetensors.index.json", "model.safetensors", "config.json", "adapter_config.json")
 _OTHER_FORMATS = ("pytorch_model*.bin", "adapter_model.bin", "*.gguf", "*.pt", "*.pth")
 
 
@@ -22,35 +24,35 @@ class _Tensor(NamedTuple):
     size: int
 
 
-def fingerprint(model: str, revision: str | None = None) -> str:
+def fingerprint(model: str, revision: str | None = None, cache_dir: str | None = None) -> str:
     """A digest of a checkpoint's folder or file, or of a hub name that has been downloaded.
 
     It covers every tensor's name, type and shape, and of a large tensor some evenly spread values. How safetensors are
     split into files makes no difference. Raises `ExecError` if the weights are not on this host.
     """
     try:
-        tensors = sorted(tensor for path in _files(model, revision) for tensor in _tensors(path))
+        tensors = sorted(tensor for path in _files(model, revision, cache_dir) for tensor in _tensors(path))
         if not tensors:
             raise ExecError(f"{model} has no weight files")
         share = _BUDGET // len(tensors)
         with ThreadPoolExecutor(16) as pool:  # On a network file system the time goes into waiting.
             digests = pool.map(lambda tensor: _digest(tensor, share), tensors)
             return hashlib.sha256(b"".join(digests)).hexdigest()[:16]
-    except (OSError, ImportError, ValueError, LookupError) as error:
+    except (OSError, ImportError, ValueError, LookupError, AttributeError, TypeError) as error:
         raise ExecError(f"cannot read the weights of {model} ({error})") from error
 
 
-def _files(model: str, revision: str | None) -> list[Path]:
+def _files(model: str, revision: str | None, cache_dir: str | None) -> list[Path]:
     path = Path(model)
     if path.is_file():
         return [path]
     if not path.is_dir():
-        config = importlib.import_module("huggingface_hub").try_to_load_from_cache(
-            model, "config.json", revision=revision
-        )
-        if not isinstance(config, str):
+        hub = importlib.import_module("huggingface_hub")
+        cached = (hub.try_to_load_from_cache(model, name, cache_dir, revision) for name in _LANDMARKS)
+        landmark = next((found for found in cached if isinstance(found, str)), None)
+        if landmark is None:
             raise ExecError(f"{model} is neither a path nor in the Hugging Face cache")
-        path = Path(config).parent
+        path = Path(landmark).parent
     index = path / "model.safetensors.index.json"
     if index.exists():  # The folder may hold a second copy in another format.
         return [path / name for name in set(json.loads(index.read_bytes())["weight_map"].values())]

@@ -7,8 +7,8 @@ from tests.vllm.engine import Engine
 
 
 @pytest.fixture(scope="module")
-def wheel():
-    with official.importable():
+def wheel(request):
+    with official.importable(getattr(request, "param", official.NEWEST)):
         yield
 
 
@@ -16,3 +16,11 @@ def wheel():
 def start(wheel):
     with contextlib.ExitStack() as engines:
         yield lambda *args, **options: engines.enter_context(contextlib.closing(Engine(*args, **options)))
+
+
+@pytest.fixture
+def pair(start):
+    return lambda kinds=("full",) * 4, prefill={}, decode={}: (
+        start("kv_producer", kinds, **prefill),
+        start("kv_consumer", kinds, **decode),
+    )

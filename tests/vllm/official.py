@@ -10,15 +10,20 @@ import threading
 from types import SimpleNamespace
 from unittest import mock
 
-from tests.peers import wheel
+from tests import peers
 
 CONNECTORS = "vllm.distributed.kv_transfer.kv_connector"
 # Modules that begin so are the wheel's. Each of vLLM's others is a mock, but for what `FAKES` gives it.
 REAL = (
-    "vllm.v1.core", "vllm.v1.kv_cache_", "vllm.v1.request", "vllm.v1.outputs", "vllm.v1.metrics.stats",
+    "vllm.v1.core", "vllm.v1.kv_cache_", "vllm.v1.request", "vllm.v1.outputs", "vllm.v1.token_buffer",
+    "vllm.v1.metrics.stats",
     "vllm.v1.metrics.cache_hit_source", "vllm.utils.math_utils", "vllm.config.kv_transfer", f"{CONNECTORS}.base",
-    f"{CONNECTORS}.factory", f"{CONNECTORS}.utils", f"{CONNECTORS}.v1.base",
+    f"{CONNECTORS}.factory", f"{CONNECTORS}.utils", f"{CONNECTORS}.v1.base", f"{CONNECTORS}.v1.metrics",
+    f"{CONNECTORS}.v1.multi_connector",
 )  # fmt: skip
+# The 0.32.0 wheel is left to the real servers: it is a large download, and has the interface of 0.33.0.
+VERSIONS = [version for version in peers.versions("vllm") if version != "0.32.0"]
+NEWEST = VERSIONS[-1]
 groups = threading.local()  # A rank's process groups, while it registers its caches.
 
 
@@ -27,6 +32,8 @@ class Logger(logging.Logger):
 
 
 FAKES = {
+    "vllm.distributed.kv_transfer.kv_transfer_state": {"_KV_CONNECTOR_AGENT": None},
+    "vllm.model_executor.layers.mamba.mamba_utils": {"is_conv_state_dim_first": lambda: True},
     "vllm.config.utils": {"config": dataclasses.dataclass},
     "vllm.distributed.parallel_state": {
         f"get_{axis}_group": functools.partial(getattr, groups, axis) for axis in ("tp", "pcp", "pp")
@@ -34,6 +41,7 @@ FAKES = {
     "vllm.envs": {"VLLM_KV_EVENTS_USE_INT_BLOCK_HASHES": True},
     "vllm.logger": {"init_logger": lambda name: Logger(name, logging.CRITICAL)},
     "vllm.utils": {"length_from_prompt_token_ids_or_embeds": lambda ids, embeds: len(ids)},
+    "vllm.utils.gc_utils": {"gc_untrack": lambda value: value, "untracked_list": list},
     "vllm.utils.import_utils": {
         "resolve_obj_by_qualname": lambda _: sys.modules["vllm.v1.core.kv_cache_planning"].DefaultKVCacheConfigBuilder
     },
@@ -50,6 +58,9 @@ FAKES = {
 
 
 class Importer:
+    def __init__(self, version):
+        self._root = peers.wheel("vllm", version)
+
     def find_spec(self, name, path, target=None):
         if name.startswith(REAL) or name == f"{CONNECTORS}.v1":
             return importlib.machinery.PathFinder.find_spec(name, path)
@@ -59,7 +70,7 @@ class Importer:
         return None
 
     def exec_module(self, module):
-        module.__path__ = [str(wheel("vllm").joinpath(*module.__name__.split(".")))]
+        module.__path__ = [str(self._root.joinpath(*module.__name__.split(".")))]
         module.__getattr__ = functools.cache(_mock)
         vars(module).update(FAKES.get(module.__name__, {}))
 
@@ -71,13 +82,13 @@ def _mock(name):
 
 
 def _is_vllms(name):
-    return name.partition(".")[0] == "vllm"
+    return name.partition(".")[0] in ("vllm", "prometheus_client")
 
 
 @contextlib.contextmanager
-def importable():
+def importable(version=NEWEST):
     saved = {name: sys.modules.pop(name) for name in list(sys.modules) if _is_vllms(name)}
-    sys.meta_path.insert(0, importer := Importer())
+    sys.meta_path.insert(0, importer := Importer(version))
     try:
         yield
     finally:

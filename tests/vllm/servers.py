@@ -13,13 +13,15 @@ from pathlib import Path
 
 PREFILL_BLOCK, DECODE_BLOCK = 128, 32
 ENVIRONMENT = {
-    "PYTHONPATH": str(Path(__file__).parents[2]),
+    "PYTHONPATH": os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.environ.get("EEPLAN_VLLM_PATH")])),
     "VLLM_TARGET_DEVICE": "cpu",
-    "VLLM_CPU_KVCACHE_SPACE": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "OMP_NUM_THREADS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1",
+    "UCX_TLS": "tcp",
+    "UCX_NET_DEVICES": "lo",
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
     "HF_HUB_OFFLINE": "1",
@@ -45,6 +47,15 @@ def connector(role, **extra):
     return "--kv-transfer-config", json.dumps(transfer_config(role, **extra))
 
 
+def nixl_config(role):
+    return {"kv_connector": "NixlConnector", "kv_role": role, "kv_buffer_device": "cpu"}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
 def until(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while not condition():
@@ -56,9 +67,9 @@ def until(condition, seconds=120):
 class Server(contextlib.AbstractContextManager):
     """It starts in the background; the first request waits for it."""
 
-    def __init__(self, log, model, *flags):
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
+    def __init__(self, log, model, *flags, **variables):
+        port = free_port()
+        variables = {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port())} | variables
         self.url, self.log, self._up = f"http://127.0.0.1:{port}", log, False
         # `vllm serve` itself wants a distribution named vllm.
         command = [os.environ["EEPLAN_VLLM_PYTHON"], "-m", "vllm.entrypoints.launchers.api_server.entry"]
@@ -66,9 +77,14 @@ class Server(contextlib.AbstractContextManager):
         command += ["--host=127.0.0.1", f"--port={port}", "--served-model-name=model", "--enforce-eager"]
         # In float32, rounding does not decide between near ties, however a prompt is batched.
         command += ["--dtype=float32", "--max-model-len=1024", "--max-num-batched-tokens=1024", "--max-num-seqs=8"]
+        command += ["--kv-cache-memory-bytes=300000000"]
         with log.open("w") as out:
             self._process = subprocess.Popen(
-                [*command, *flags], env=os.environ | ENVIRONMENT, stdout=out, stderr=out, start_new_session=True
+                [*command, *flags],
+                env=os.environ | ENVIRONMENT | variables,
+                stdout=out,
+                stderr=out,
+                start_new_session=True,
             )
 
     def kill(self):
@@ -87,8 +103,11 @@ class Server(contextlib.AbstractContextManager):
             self._up = True
         return self._up
 
-    def _open(self, path, body):
+    def wait_until_up(self):
         until(lambda: self._up or self._healthy(), 900)
+
+    def _open(self, path, body):
+        self.wait_until_up()
         data = None if body is None else json.dumps(body).encode()
         request = urllib.request.Request(self.url + path, data, {"Content-Type": "application/json"})
         return _direct.open(request, timeout=300)

@@ -12,18 +12,11 @@ from tests.vllm import official
 from tests.vllm.engine import Engine
 from tests.vllm.servers import TO_PREFILL
 
+pytestmark = pytest.mark.interface
 PROMPT = list(range(100, 171))
 FULL, MLA = ("full",) * 4, ("mla",) * 4
 SLIDING, STATE = ("full", "sliding") * 2, ("full", "state") * 2
 UNCACHED = {"prefix_caching": False}
-
-
-@pytest.fixture
-def pair(start):
-    return lambda kinds=FULL, prefill={}, decode={}: (
-        start("kv_producer", kinds, **prefill),
-        start("kv_consumer", kinds, **decode),
-    )
 
 
 def fetching(request):
@@ -39,9 +32,12 @@ def fetching(request):
         (FULL, {"pp": 2, "tp": 2, "heads": 2}, {"tp": 4, "heads": 2}),
         (FULL, {"tp": 4, "dcp": 2, "heads": 2}, {"pp": 2, "heads": 2}),
         (MLA, {"tp": 3}, {"tp": 2, "dcp": 2, "interleave": 4, "block_size": 8}),
-        (SLIDING, {"tp": 2, "block_size": 8}, {"pp": 2, **UNCACHED}),
+        (SLIDING, {"tp": 2, "block_size": 8}, {"pp": 2}),
         (STATE, {"tp": 2}, {"tp": 2, "pp": 2, "block_size": 8}),
         (STATE, UNCACHED, {}),
+        (("full", "mamba2") * 2, {}, {"tp": 2, "block_size": 32}),
+        (("full", "delta") * 2, {"tp": 2}, {"pp": 2}),
+        (("mla", "sliding mla") * 2, {"tp": 2}, {"block_size": 8}),
     ],
     ids=str,
 )
@@ -138,18 +134,19 @@ def test_what_a_dead_rank_owed_is_recomputed_after_the_prefix_hit(pair, caplog, 
 
 
 def test_the_fail_policy_ends_the_request_and_frees_its_blocks(pair, caplog):
-    prefill, decode = pair(FULL, {"name": "other"}, {"tp": 2, "policy": "fail"})
+    prefill, decode = pair(FULL, {"weights_id": "other"}, {"tp": 2, "policy": "fail"})
     request = decode.add(PROMPT, prefill.offer(PROMPT))
     decode.run()
     assert request.status.name == "FINISHED_ERROR"
-    assert "disagree on model_id" in caplog.text
+    assert "disagree on weights: prefill has other, decode dummy" in caplog.text
+    prefill.run()
 
 
 def test_an_offer_expires_and_a_late_decode_recomputes(pair, caplog):
     prefill, decode = pair(FULL, {"tp": 2, "hold_timeout": 0.1})
     offer = prefill.offer(PROMPT)
     prefill.run()
-    assert "no decode rank fetched it" in caplog.text
+    assert "no decode rank renewed its lease" in caplog.text
     assert decode.serve(PROMPT, offer) == len(PROMPT)
 
 
@@ -235,10 +232,12 @@ def test_spoilt_params_never_stop_the_engine(pair, caplog):
     prefill, decode = pair(FULL, {}, UNCACHED)
     good = prefill.offer(PROMPT[:20])
     paths = [("remote_block_ids",), ("remote_block_ids", 0), ("remote_num_tokens",), ("eeplan",)]
-    paths += [("eeplan", key) for key in ("version", "name", "prompt", "layout", "senders")]
+    paths += [("eeplan", key) for key in ("version", "name", "prompt", "layout", "senders", "identity", "lease")]
     paths += [("eeplan", "senders", 0), ("eeplan", "senders", 0, 1), ("remote_block_ids", 0, 0)]
     for *parents, key in paths:
         for value in (None, -1, 2**70, 1.5, "", "{}", "[" * 5000, [], [[]], [None], {}, {"a": 1}):
+            if (key == "lease" and value == 1.5) or (key == "identity" and not value):
+                continue  # One is a lease, and the other is refused as another model.
             params = place = copy.deepcopy(good)
             for parent in parents:
                 place = place[parent]
@@ -258,9 +257,12 @@ def test_a_block_that_prefill_lacks_is_recomputed(pair, caplog):
     prefill.run()
 
 
-def test_a_sliding_window_is_not_fetched_into_a_prefix_cache(start):
-    with pytest.raises(PlanError, match="--no-enable-prefix-caching"):
-        start("kv_consumer", SLIDING)
+@pytest.mark.parametrize("block_size", [4, 16])
+def test_the_part_filled_block_of_a_window_never_serves_a_prefix_hit(pair, block_size):
+    prefill, decode = pair(SLIDING, {"block_size": block_size})
+    assert decode.serve(PROMPT, prefill.offer(PROMPT), max_tokens=20) == 1
+    assert decode.serve([*PROMPT, *[7] * 12]) == 3  # A next turn hits, on whole blocks.
+    assert decode.serve(PROMPT[:66]) == 66  # Its window would begin in the part-filled one.
 
 
 @pytest.mark.parametrize(
@@ -273,6 +275,9 @@ def test_a_sliding_window_is_not_fetched_into_a_prefix_cache(start):
         ({"port": 70_000}, "port=70000"),
         ({"push": "yes"}, "push='yes'"),
         ({"staging_bytes": 1}, "staging_bytes=1"),
+        ({"secret": ""}, "secret is empty"),
+        ({"draft": "no"}, "draft='no'"),
+        ({"kv_lease_duration": -1}, "hold_timeout=-1"),
     ],
 )
 def test_bad_options_are_refused_at_start(start, options, message):

@@ -1,71 +1,100 @@
-"""The connector's hooks in vLLM's workers: start the step's holds and fetches, and report those that ended."""
+"""The connector's hooks in vLLM's workers: carry out the step's orders, and report the transfers that ended."""
 
-from typing import Any
+import time
+from typing import Any, NamedTuple
 
-import attrs
 import torch
 
 from eeexec.errors import ExecError
-from eeexec.frameworks._interface import need, reading
+from eeexec.frameworks._interface import need, reading, unknown
 from eeexec.frameworks.vllm._caches import gather, translate
-from eeexec.frameworks.vllm._messages import Fetch, Instance, Orders, log
+from eeexec.frameworks.vllm._identity import identity_of, log
+from eeexec.frameworks.vllm._stats import Observations
+from eeexec.frameworks.vllm._versions import BASE, SLEEP_HOOKS, multi_connector_keeps_handshakes_apart
 from eeexec.kv import Handle, Receiver, Sender
 from eeexec.kv._ends import STAGING_BYTES
+from eeexec.transports._installed import first_installed
 from eeplan import PlanError, kv
-from eeplan._values import deadline, instance, one_of, within
+from eeplan._handoff._instance import Instance
+from eeplan._handoff._offer import Offer
+from eeplan._handoff._options import LONGEST_HOLD_SECONDS, Options
+from eeplan._handoff._orders import Fetch, Notice, Orders
 
-BASE = "vllm.distributed.kv_transfer.kv_connector.v1.base"
 
-
-@attrs.frozen(kw_only=True)
-class Options:
-    """`kv_connector_extra_config`. `Sender` and `Receiver` check what is only passed on to them."""
-
-    transport: str = "torch"
-    push: bool | None = None
-    port: int = attrs.field(default=0, validator=within(0, 65535))
-    timeout: float = attrs.field(default=60.0, validator=deadline)
-    hold_timeout: float = attrs.field(default=480.0, validator=deadline)
-    staging_bytes: int = STAGING_BYTES
-
-    @classmethod
-    def read(cls, extra: Any) -> "Options":
-        for key in instance("kv_connector_extra_config", extra, dict):
-            one_of("kv_connector_extra_config's key", key, attrs.fields_dict(cls))
-        return cls(**extra)
+class _Fetching(NamedTuple):
+    fetch: Fetch
+    handle: Handle | None  # None if it could not start
+    started: float
 
 
 class WorkerSide:
     """No hook waits for a transfer. vLLM acts on a request once every rank has reported it."""
 
-    def __init__(self, vllm_config: Any, kv_cache_config: Any, options: Options) -> None:
-        self._config, self._cache_config, self._options = vllm_config, kv_cache_config, options
+    def __init__(self, vllm_config: Any, kv_cache_config: Any, options: Options, observations: Observations) -> None:
+        self._config, self._cache_config = vllm_config, kv_cache_config
+        self._options, self._observations = options, observations
         self._results = need("vllm", f"{BASE}:KVConnectorTransferResults", "failed_recving")
         self._instance: Instance | None = None
+        self._rank = 0
         self._sender: Sender | None = None
         self._receiver: Receiver | None = None
-        # By request id. None stands for a call that was refused, and so has failed already.
-        self._holds: dict[str, Handle | None] = {}
-        self._fetches: dict[str, tuple[Fetch, Handle | None]] = {}
+        self._holds: dict[str, Handle | None] = {}  # by request id; None if it could not start, or was withdrawn
+        self._fetches: dict[str, _Fetching] = {}  # by request id
         self._invalid: set[int] = set()
+
+    # Start, sleep and end
 
     @reading("vllm")
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         self.shutdown()
         config, options = self._config, self._options
-        me, cache, model_id = translate(config, self._cache_config, kv_caches)
+        me, cache = translate(config, self._cache_config, kv_caches, draft=options.draft)
+        transport = self._choose_transport(cache.device.type)
+        identity = gather(identity_of(config, options.weights_id) if cache.rank == 0 else (), "tp", "pcp", "pp")[0]
+        me = me._replace(identity=(*identity, *me.identity, ("transport", transport)), offers_alone=self._is_alone())
         host = need("vllm", "vllm.utils.network_utils:get_ip")()
-        shared: dict[str, Any] = {"transport": options.transport, "host": host, "model_id": model_id}
-        shared.update(timeout=options.timeout, staging_bytes=options.staging_bytes)
+        shared: dict[str, Any] = {
+            "transport": transport,
+            "host": host,
+            "model_id": repr(identity),
+            "timeout": options.timeout,
+            "staging_bytes": STAGING_BYTES if options.staging_bytes is None else options.staging_bytes,
+            "secret": options.secret,
+        }
         if config.kv_transfer_config.is_kv_producer:
             port, dp_rank = options.port, config.parallel_config.data_parallel_index
-            port = port and kv.plan_endpoints(me.layout, host, port, dp_rank=dp_rank)[cache.rank].port
+            if port:
+                port = kv.plan_endpoints(me.layout, host, port, dp_rank=dp_rank)[cache.rank].port
             self._sender = Sender(cache, port=port, **shared)
-            me = me._replace(senders=tuple(gather(self._sender.address, "tp", "pcp", "pp")))
+            me = me._replace(senders=tuple(gather(tuple(self._sender.address), "tp", "pcp", "pp")))
         if config.kv_transfer_config.is_kv_consumer:
             self._receiver = Receiver(cache, push=options.push, **shared)
-        self._instance = me
-        log.info("Rank %d of %s moves its KV cache by %s", cache.rank, me.layout, options.transport)
+        self._instance, self._rank = me, cache.rank
+        log.info("Rank %d of %s moves its KV cache by %s", cache.rank, me.layout, transport)
+
+    def _choose_transport(self, device: str) -> str:
+        if self._config.kv_transfer_config.kv_buffer_device == "cpu" and device != "cpu":
+            raise PlanError(
+                f'kv_buffer_device="cpu" asks for a copy in host memory, but eeplan moves the cache from the {device} '
+                "device itself; remove it"
+            )
+        sleeps_unheard = self._config.model_config.enable_sleep_mode and not all(
+            hasattr(need("vllm", f"{BASE}:KVConnectorBase_V1"), hook) for hook in SLEEP_HOOKS
+        )
+        transport = first_installed(self._options.transports(device, may_register=not sleeps_unheard))
+        if sleeps_unheard and transport != "torch":
+            raise unknown("vllm", f"it does not tell a connector of a sleep, which {transport} must know")
+        return transport
+
+    def _is_alone(self) -> bool:
+        """Whether no NIXL connector shares a MultiConnector with this one."""
+        state = need("vllm", "vllm.distributed.kv_transfer.kv_transfer_state")
+        siblings = getattr(state._KV_CONNECTOR_AGENT, "_connectors", ())
+        if not any(type(sibling).__name__.startswith("Nixl") for sibling in siblings):
+            return True
+        if not multi_connector_keeps_handshakes_apart():
+            raise unknown("vllm", "its MultiConnector would give NIXL's connector and ours the same handshake")
+        return False
 
     def get_handshake_metadata(self) -> Instance | None:
         return self._instance
@@ -86,35 +115,64 @@ class WorkerSide:
             end.close()
         self._sender = self._receiver = None
 
+    # Orders
+
     def bind_connector_metadata(self, connector_metadata: Orders) -> None:
-        """Holds start here, before the step's forward, because decode is waiting for them."""
-        self._connector_metadata = connector_metadata  # as in vLLM's base class, which clears it
-        for request_id, name in connector_metadata.holds.items():
+        """All but fetches start here, before the step's forward, because the other side is waiting for them."""
+        self._connector_metadata = orders = connector_metadata  # as in vLLM's base class, which clears it
+        for request_id, name in orders.holds:
             self._holds[request_id] = self._hold(name)
+        for request_id in orders.withdrawals:
+            if handle := self._holds.get(request_id):
+                handle.cancel()
+        for notice in orders.notices:
+            self._tell(notice)
+        for offer in orders.releases:
+            self._read(offer, range(0), [[] for _ in offer.blocks], keep=False)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         """Fetches start here, after vLLM has zeroed the step's new blocks."""
         for fetch in self._connector_metadata.fetches:
-            handle = self._start(fetch)
-            if fetch.tokens:  # vLLM does not wait for a release, and must not hear of it.
-                self._fetches[fetch.request_id] = fetch, handle
+            started = time.monotonic()
+            handle = None if fetch.refusal else self._read(fetch.offer, fetch.tokens, fetch.blocks, keep=fetch.keep)
+            self._fetches[fetch.request_id] = _Fetching(fetch, handle, started)
 
     def _hold(self, name: str) -> Handle | None:
+        assert self._sender is not None, "only a producer's scheduler makes offers"
+        lease = self._options.hold_timeout
         try:
-            return self._sender.hold(name, timeout=self._options.hold_timeout) if self._sender else None
+            return self._sender.hold(name, lease=lease, timeout=max(lease, LONGEST_HOLD_SECONDS))
         except (PlanError, ExecError) as error:
             log.warning("Cannot hold %s: %s", name, error)
+            self._observations.failed("hold", "refused")
             return None
 
-    def _start(self, fetch: Fetch) -> Handle | None:
-        if self._receiver is None or self._instance is None:
-            return None
+    def _tell(self, notice: Notice) -> None:
+        assert self._receiver is not None and self._instance is not None, "only a consumer's scheduler takes offers"
+        senders = notice.senders_for(self._rank, self._instance.layout.ranks)
         try:
-            transfer = self._instance.bind(fetch.offer, fetch.tokens, fetch.blocks)
-            return self._receiver.fetch(fetch.offer.name, transfer, fetch.offer.senders)
+            if notice.refusal:
+                self._receiver.decline(notice.name, senders, notice.refusal)
+            else:
+                self._receiver.renew(notice.name, senders)
+        except (PlanError, ExecError) as error:  # Its fetch will meet the same, and report it.
+            log.debug("Cannot reach the holders of %s: %s", notice.name, error)
+
+    def _read(self, offer: Offer, tokens: range, blocks: Any, *, keep: bool) -> Handle | None:
+        assert self._receiver is not None and self._instance is not None, "only a consumer's scheduler takes offers"
+        try:
+            transfer = self._instance.bind(offer, tokens, blocks)
+            return self._receiver.fetch(offer.name, transfer, offer.senders, keep=keep)
         except (PlanError, ExecError) as error:
-            log.warning("Cannot fetch request %s: %s", fetch.request_id, error)
+            log.warning("Cannot fetch %s: %s", offer.name, error)
+            self._observations.failed("fetch", "refused")
             return None
+
+    # Results
+
+    @property
+    def supports_transfer_polling(self) -> bool:
+        return True
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
         results = self._results()
@@ -122,29 +180,34 @@ class WorkerSide:
             if handle is None or handle.done():
                 del self._holds[request_id]
                 results.finished_sending.add(request_id)
-                if handle and handle.error:
+                if handle is not None and handle.cause not in (None, "cancelled"):
                     log.warning("Request %s frees blocks that were not read: %s", request_id, handle.error)
-        for request_id, (fetch, handle) in list(self._fetches.items()):
-            if handle and request_id in finished_req_ids:
+                    self._observations.failed("hold", str(handle.cause))
+        for request_id, fetching in list(self._fetches.items()):
+            handle = fetching.handle
+            if handle is not None and request_id in finished_req_ids:
                 handle.cancel()
             # vLLM reuses the blocks as soon as it hears, so no late write may be left.
             if handle is None or (handle.done() and not any(handle.quarantined.values())):
                 del self._fetches[request_id]
                 results.finished_recving.add(request_id)
-                if handle is None or handle.error:
-                    self._fail(fetch, results)
-                if handle and handle.error:
-                    log.warning("Request %s did not get its KV cache: %s", request_id, handle.error)
+                self._conclude(fetching, results)
         return results
 
-    def _fail(self, fetch: Fetch, results: Any) -> None:
-        """vLLM resumes at the first invalid block, if it has one table. Otherwise it must start over."""
-        if len(fetch.blocks) > 1 or not (self._instance and self._instance.rewinds):
+    def _conclude(self, fetching: _Fetching, results: Any) -> None:
+        fetch, handle, started = fetching
+        if handle is not None and handle.error is None:
+            self._observations.fetched(time.monotonic() - started, handle.moved_bytes)
+            return
+        if handle is not None:
+            log.warning("Request %s did not get its KV cache: %s", fetch.request_id, handle.error)
+            self._observations.failed("fetch", str(handle.cause))
+        assert self._instance is not None
+        invalid = self._instance.invalid_blocks(fetch.tokens, fetch.blocks)
+        if invalid is None:
             results.failed_recving.add(fetch.request_id)
         else:
-            spec, parallel = self._cache_config.kv_cache_groups[0].kv_cache_spec, self._config.parallel_config
-            first = fetch.tokens.start // (spec.block_size * parallel.decode_context_parallel_size)
-            self._invalid.update(fetch.blocks[0][first:])
+            self._invalid.update(invalid)
 
     def get_block_ids_with_load_errors(self) -> set[int]:
         invalid, self._invalid = self._invalid, set()

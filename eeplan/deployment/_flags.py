@@ -96,6 +96,7 @@ _VLLM = {
     "module": Option(_TEXT, "", f"{KV}.kv_connector_module_path"),
     "role": Option(_word("kv_producer", "kv_consumer", "kv_both"), None, f"{KV}.kv_role"),
     "own_port": Option(_PORT, 0, f"{EXTRA}.port"),
+    "eeplan": Option(str, "", "EEPLAN"),
     "nixl_port": Option(_PORT, 5600, "VLLM_NIXL_SIDE_CHANNEL_PORT"),
     "nixl_hash": Option(switch, True, f"{EXTRA}.enforce_handshake_compat"),
 }
@@ -152,6 +153,7 @@ _SGLANG = {
     "ep": Option(_SIZE, 1, "--ep-size --expert-parallel-size --ep"),
     "all_to_all": Option(_TEXT, "none", "--moe-a2a-backend"),
     "redundant": Option(_number(0, 2**20), 0, "--ep-num-redundant-experts"),
+    "eeplan": Option(str, "", "EEPLAN"),
     "connector": Option(_TEXT, "mooncake", "--disaggregation-transfer-backend"),
     "role": Option(_word("prefill", "decode", "null"), "null", "--disaggregation-mode"),
     "bootstrap_port": Option(_PORT, 8998, "--disaggregation-bootstrap-port"),

@@ -78,10 +78,12 @@ def layer_split(server: Server) -> Iterator[Finding]:
 def _broken(*servers: Server) -> list[Rule]:
     broken = []
     for rule in RULES:
-        framework, connectors, _ = rule.source
+        framework, connectors = rule.source.framework, rule.source.connectors
         if rule.is_for_pairs != (len(servers) == 2) or any(s.framework != framework for s in servers):
             continue
         try:
+            if rule.source.replaced_by_ours and all(s.connector == OWN_CONNECTOR for s in servers):
+                continue
             used = connectors is None or all(
                 s.connector and s.connector in (connectors or [s.connector]) for s in servers
             )
@@ -110,7 +112,7 @@ def _cures(rule: Rule, servers: Sequence[Server]) -> Iterator[str]:
 
 
 def _refuser(rule: Rule, connector: str | None) -> str:
-    framework, connectors, _ = rule.source
+    framework, connectors = rule.source.framework, rule.source.connectors
     if connectors is None:
         return f"{framework} {VERSIONS[framework]}"
     if connector == OWN_CONNECTOR:

@@ -19,6 +19,7 @@ class Source(NamedTuple):
     framework: str
     connectors: tuple[str, ...] | None
     file: str
+    replaced_by_ours: bool = False
 
 
 class Rule(NamedTuple):
@@ -52,6 +53,11 @@ def sure_of_blocks(p: Server, d: Server) -> bool:
     return p.given_model is not None and not p.mla and "state" not in p.kinds
 
 
+def _has_opaque_state(server: Server) -> bool:
+    """Those that move head by head are the ones with key heads."""
+    return "state" in server.kinds and all(group.name != "state_keys" for group in server.model.groups)
+
+
 def _ratio(p: Server, d: Server) -> float:
     """Decode's block size over prefill's."""
     if not sure_of_blocks(p, d):
@@ -80,9 +86,9 @@ _NIXL_RATIOS = _NIXL._replace(file=f"{_KV}/utils.py")
 _NIXL_CONFIG = _NIXL_PULL._replace(file="vllm/config/vllm.py")
 _VLLM_PARALLEL = Source("vllm", None, "vllm/config/parallel.py")
 _VLLM_KV = Source("vllm", (), "vllm/config/kv_transfer.py")
-_OWN = Source("vllm", (OWN_CONNECTOR,), "eeexec/frameworks/vllm/_caches.py")
+_OWN = Source("vllm", (OWN_CONNECTOR,), "eeexec/frameworks/vllm/_states.py")
 
-_SGLANG = Source("sglang", (), "sglang/srt/disaggregation/common/conn.py")
+_SGLANG = Source("sglang", (), "sglang/srt/disaggregation/common/conn.py", replaced_by_ours=True)
 _SGLANG_START = Source("sglang", None, "sglang/srt/arg_groups/validation_hook.py")
 
 # fmt: off
@@ -159,8 +165,8 @@ RULES = (
     Rule(_NIXL_HASH, "decode.speculation",
          lambda p, d: _drafts(p) == _drafts(d) or (p["draft_tokens"] and d["draft_tokens"]) or not d["nixl_hash"],
          "the same EAGLE or MTP draft on both sides", '"speculative_config": _get_speculative_compatibility_factors'),
-    Rule(_OWN, "decode.tp", lambda p, d: p.tp == d.tp or "state" not in p.kinds,
-         "equal tp for a recurrent state", "so both sides need the same tp"),
+    Rule(_OWN, "decode.tp", lambda p, d: p.tp == d.tp or not _has_opaque_state(p),
+         "equal tp for a recurrent state other than Mamba 2's or a gated delta net's", "both sides need the same tp"),
     Rule(_VLLM_PARALLEL, "dp_rank", lambda s: (s["dp_rank"] or 0) < s["dp"],
          "a rank below --data-parallel-size", "if not (0 <= self.data_parallel_rank < self.data_parallel_size):"),
     Rule(_VLLM_PARALLEL, "eplb", lambda s: s["eplb"] or not s["redundant"],

@@ -84,10 +84,14 @@ class Server:
     @property
     def connector(self) -> str | None:
         """None without one. A class from another module is not the framework's, whatever it is called."""
+        has_our_part = "kv" in (self.get("eeplan") or "").lower().replace(",", " ").split()
         if self.framework == "sglang":
-            return None if self["role"] == "null" else brief(self["connector"])
+            if self["role"] == "null":
+                return None
+            return OWN_CONNECTOR if has_our_part else brief(self["connector"])
         name, module = self["connector"], self["module"]
-        if module.startswith("eeexec.frameworks.vllm"):
+        is_replaced = has_our_part and not module and name in ("NixlConnector", "NixlPullConnector")
+        if is_replaced or module.startswith("eeexec.frameworks.vllm"):
             return OWN_CONNECTOR
         if name and module and module.partition(".")[0] not in ("vllm", "vllm_ascend"):
             return brief(f"{module}.{name}")

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from eeplan.deployment._arguments import brief
 from eeplan.deployment._finding import Finding, Severity
-from eeplan.deployment._flags import ASCEND_CONNECTORS, KNOWN_CONNECTORS, NIXL_CONNECTORS
+from eeplan.deployment._flags import ASCEND_CONNECTORS, KNOWN_CONNECTORS, NIXL_CONNECTORS, OWN_CONNECTOR
 from eeplan.deployment._read import SIDES, cache_dtype, role_flag
 from eeplan.deployment._rules import sure_of_blocks
 from eeplan.deployment._server import Server
@@ -41,7 +41,7 @@ def same_connector(p: Server, d: Server) -> Iterator[Finding]:
         message = f"the sides disagree: prefill runs {p.framework} and decode {d.framework}; use one on both"
         yield d.finding("error", "mismatch", message)
     elif p.connector != d.connector:
-        name = next(name for name in ("connector", "module", "role") if p.get(name) != d.get(name))
+        name = next(name for name in ("connector", "module", "eeplan", "role") if p.get(name) != d.get(name))
         yield _differ(p, d, name)
 
 
@@ -64,7 +64,7 @@ def same_dtype(p: Server, d: Server) -> Iterator[Finding]:
 
 
 def known_blocks(p: Server, d: Server) -> Iterator[Finding]:
-    known = p.framework == "sglang" or p.connector in NIXL_CONNECTORS
+    known = (p.framework == "sglang" and p.connector != OWN_CONNECTOR) or p.connector in NIXL_CONNECTORS
     if known and p.framework == d.framework and not sure_of_blocks(p, d):
         given, silent = (p, d) if p.gives("block_size") else (d, p)
         message = f"{given.role} has {given.flag('block_size')}, and this side leaves it to its attention back end, "

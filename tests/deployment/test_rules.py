@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from eeplan import Model
 from eeplan.deployment._flags import OPTIONS, VERSIONS
 from eeplan.deployment._rules import RULES
 from tests import peers
@@ -122,8 +123,21 @@ def test_our_own_connector_takes_what_the_others_refuse(connector, model, prefil
 
 
 def test_the_remaining_rules():
-    assert "equal tp for a recurrent state" in only(pair("-tp 2", "", **OWN), STATE)
+    mamba = {"model_type": "mamba", "num_hidden_layers": 2, "hidden_size": 64, "expand": 2, "state_size": 16}
+    mamba_1 = Model.from_hf_config(mamba | {"conv_kernel": 4})
+    assert "equal tp for a recurrent state" in only(pair("-tp 2", "", **OWN), mamba_1)
+    assert not said(pair("-tp 2", "", **OWN), STATE)
     assert "a kv_role" in only("vllm serve m --kv-transfer-config.kv_connector NixlConnector")
+
+
+@pytest.mark.parametrize(
+    ("connector", "prefill", "decode"),
+    [(NIXL, "--block-size 128", "--block-size 32"), ("sglang", "--page-size 16", "--page-size 64")],
+)
+def test_the_kv_part_lifts_the_refusals_of_what_it_replaces(connector, prefill, decode):
+    assert said(pair(prefill, decode, connector))
+    assert not said(pair(f"EEPLAN=experts,kv : {prefill}", f"EEPLAN=kv : {decode}", connector))
+    assert any("EEPLAN" in message for message in said(pair(f"EEPLAN=kv : {prefill}", prefill, connector)))
 
 
 def test_a_connector_of_another_module_is_not_judged():

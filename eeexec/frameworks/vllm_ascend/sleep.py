@@ -64,6 +64,7 @@ def _insist_on_next_wake(worker: Any) -> None:
         worker.wake_up = wake_up
         worker._extra_cleanup_pending = True
         wake_up(tags)
+        worker._extra_cleanup_pending = False  # If memory is still missing, the manager has insisted again.
 
     worker.wake_up = wake_up_with_manager
 

@@ -1,0 +1,31 @@
+"""Expert placement as a policy of vllm-ascend 0.23's own EPLB, which counts loads by slot."""
+
+import numpy as np
+import torch
+
+from eeplan import PlanError, experts
+
+
+class TablePolicy:
+    """Keeps the two rules that its worker checks: no expert twice on a rank, and none changes slot within one."""
+
+    def rebalance_experts(
+        self, current_expert_table: torch.Tensor, expert_workload: torch.Tensor
+    ) -> tuple[int, list[int], torch.Tensor]:
+        """Whether anything moves, the order in which to update the layers, and the new table.
+
+        Both tables are `[layer, rank, slot]`. With policy type 3, the workload has a leading axis of samples.
+        """
+        old = experts.Placement(np.asarray(current_expert_table))
+        by_slot = np.asarray(expert_workload, dtype=np.float64)
+        if by_slot.ndim == 4:
+            by_slot = by_slot.sum(axis=0)
+        if by_slot.shape != old.slots.shape:
+            raise PlanError(f"expert_workload has shape {by_slot.shape}; pass one load a slot, {old.slots.shape}")
+
+        layer, rank, slot = np.nonzero(old.slots >= 0)
+        by_expert = np.zeros((old.layers, old.experts))
+        np.add.at(by_expert, (layer, old.slots[layer, rank, slot]), by_slot[layer, rank, slot])
+
+        new = experts.place(by_expert, old.ranks, old.slots_per_rank, previous=old)
+        return int(new != old), list(range(old.layers)), torch.tensor(new.slots)

@@ -20,6 +20,7 @@ _COMMANDS = {
     "rehearse": "run a KV transfer on real processes and verify every byte",
     "explore": "search every interleaving of a resize or a KV exchange for hangs and wrong results",
     "check": "find the mistakes in prefill and decode launch scripts",
+    "doctor": "say which frameworks, engines and devices are here, and which parts fit them",
 }
 
 _EXAMPLES = """examples:

@@ -16,10 +16,11 @@ from tests import peers
 from tests.peers import vllm_eplb
 
 LOADS = torch.tensor(zipf_loads(1.0, 0, 0)[0][:4], dtype=torch.int32)
+VERSIONS = peers.versions("vllm")[-2:]  # 0.32.0 is a large download, and has the policy package of 0.33.0.
 ours = eplb.DefaultEplbPolicy.rebalance_experts
 
 
-@pytest.fixture(params=[pytest.param(version, marks=pytest.mark.interface) for version in peers.versions("vllm")])
+@pytest.fixture(params=[pytest.param(version, marks=pytest.mark.interface) for version in VERSIONS])
 def version(request):
     return request.param
 

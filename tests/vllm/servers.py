@@ -11,6 +11,13 @@ import time
 import urllib.request
 from pathlib import Path
 
+import pytest
+
+REAL_SERVERS = [
+    pytest.mark.opt_in,
+    pytest.mark.timeout(1800),
+    pytest.mark.skipif("EEPLAN_VLLM_MODEL" not in os.environ, reason="run by tests/vllm/run"),
+]
 PREFILL_BLOCK, DECODE_BLOCK = 128, 32
 ENVIRONMENT = {
     "PYTHONPATH": os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.environ.get("EEPLAN_VLLM_PATH")])),
@@ -125,6 +132,14 @@ class Server(contextlib.AbstractContextManager):
         body = {"model": "model", "prompt": prompt, "stream": True, "max_tokens": max_tokens, "ignore_eos": True}
         with self._open("/v1/completions", body | {"kv_transfer_params": params}):
             until(lambda: self.metric("kv_cache_usage_perc") > 0)
+
+    @contextlib.contextmanager
+    def occupied(self):
+        """Fill the queue with long completions, so that a server with one sequence starts no other."""
+        body = {"model": "model", "prompt": [[5]] * 200, "stream": True, "max_tokens": 1000, "ignore_eos": True}
+        with self._open("/v1/completions", body):
+            until(lambda: self.metric(r"num_requests_waiting\{") > 100)
+            yield
 
     def offer(self, prompt):
         return self.complete(prompt, TO_PREFILL, max_tokens=1)["kv_transfer_params"]

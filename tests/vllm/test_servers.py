@@ -10,13 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.vllm.servers import DECODE_BLOCK, PREFILL_BLOCK, Server, connector
+from tests.vllm.servers import DECODE_BLOCK, PREFILL_BLOCK, REAL_SERVERS, TO_PREFILL, Server, connector, until
 
-pytestmark = [
-    pytest.mark.opt_in,
-    pytest.mark.timeout(1800),
-    pytest.mark.skipif("EEPLAN_VLLM_MODEL" not in os.environ, reason="run by tests/vllm/run"),
-]
+pytestmark = REAL_SERVERS
 HOLD_SECONDS = 120  # Longer than `wait_until_empty` waits, so an expiry cannot pass for a release.
 WORKER = "--worker-cls=tests.vllm.worker.Worker"
 FILLER = "The river runs past the mill, and the miller grinds the corn. "
@@ -96,6 +92,33 @@ def test_concurrent_requests(single, prefill, decode):
     prefill.wait_until_empty()
 
 
+def test_every_sample_uses_the_offer_and_nothing_stays_held(single, prefill, decode):
+    sampling = {"n": 16, "temperature": 1e-4, "max_tokens": 4}  # vLLM refuses several greedy samples.
+
+    def serve(prompt):
+        offer = prefill.complete(prompt, TO_PREFILL, **sampling | {"max_tokens": 1})["kv_transfer_params"]
+        return [choice["text"] for choice in decode.complete(prompt, offer, **sampling)["choices"]]
+
+    prompts = [story(word) for word in ("candle", "rabbit")]
+    with decode.counting() as tokens, ThreadPoolExecutor(len(prompts)) as pool:
+        answers = list(pool.map(serve, prompts))
+    for prompt, texts in zip(prompts, answers, strict=True):
+        assert texts == [single.complete(prompt, max_tokens=4)["choices"][0]["text"]] * 16
+    assert tokens["computed"] == 0
+    prefill.wait_until_empty()
+
+
+def test_fetches_show_in_vllms_metrics_and_log(prefill, decode):
+    names = "eeplan_fetch_bytes_sum", "eeplan_fetch_seconds_count"
+    before = list(map(decode.metric, names))
+    offer = prefill.offer(prompt := "A" + story("metal"))
+    decode.text(prompt, offer)
+    token = 30 * 3 * 2 * 64 * 4  # layers, heads, key and value, head size, float32
+    after = [before[0] + offer["remote_num_tokens"] * token, before[1] + 2]  # Each of two ranks fetches.
+    until(lambda: list(map(decode.metric, names)) == after, 20)
+    until(lambda: "KV Transfer metrics: Fetches=" in decode.log.read_text(), 30)
+
+
 def test_a_request_that_decode_rejects_frees_prefills_blocks(prefill, decode):
     offer = prefill.offer(story("night"))
     assert prefill.metric("kv_cache_usage_perc") > 0
@@ -108,6 +131,7 @@ def test_params_that_are_not_an_offer_are_computed(single, decode):
     prompt = story("water", 1)
     assert decode.text(prompt, {"do_remote_prefill": True, "eeplan": {"version": []}}) == single.text(prompt)
     assert "eeplan.version=[]" in decode.log.read_text()
+    until(lambda: decode.metric(r'eeplan_failures_total\S*cause="invalid"') == 1, 20)
 
 
 def test_a_client_that_hangs_up_frees_both_sides(prefill, decode):

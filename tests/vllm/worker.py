@@ -1,7 +1,11 @@
 """vLLM's CPU worker, with two things that it lacks and the GPU worker has."""
 
 from vllm.distributed.kv_transfer import get_kv_transfer_group
-from vllm.v1.worker.cpu_worker import CPUWorker
+
+try:
+    from vllm_cpu_shim.worker import Worker as CPUWorker
+except ModuleNotFoundError:  # The CPU build itself needs no shim.
+    from vllm.v1.worker.cpu_worker import CPUWorker
 
 
 class Worker(CPUWorker):
@@ -20,3 +24,12 @@ class Worker(CPUWorker):
     def wake_up(self, tags=None):
         if tags is None or "kv_cache" in tags:
             get_kv_transfer_group().restore_kv_caches()
+
+
+class ExpertMap:
+    """A worker extension that tells where the experts are, and who put them there."""
+
+    def expert_map(self):
+        state = self.model_runner.eplb.state
+        (model,) = state.model_states.values()
+        return {"policy": state.policy.__module__, "slots": model.physical_to_logical_map.tolist()}

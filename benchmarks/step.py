@@ -25,10 +25,11 @@ from tests.peers.ascend_forward import ascend
 from tests.peers.sglang import sglang
 
 
-def race(case, inputs, theirs, library, drop_in, rounds=60):
+def race(case, inputs, theirs, library, drop_in, rounds=60, before=lambda function: None):
     """CPU microseconds a call (neither side ever waits): the best of interleaved rounds over all `inputs`."""
     best = [float("inf")] * 3
     for _, (index, function) in itertools.product(range(rounds), enumerate((theirs, library, drop_in))):
+        before(function)
         start = time.thread_time()
         for arguments in inputs:
             function(*arguments)
@@ -62,27 +63,27 @@ def forward(version, dp, draft=None):
         originals = dict(vars(host))
         for patch in PATCHES:
             patch.apply(sys.modules[patch.module])
-        replaced = {name: value for name, value in vars(host).items() if originals[name] is not value}
+        patched = dict(vars(host))
 
-        def through(functions, hook):
-            in_place = {name: functions[name] for name in replaced}
-
+        def through_the_host():
             def run(across, tensor):
-                vars(host).update(in_place)
-                if engine.profiles:
-                    engine.platform_hook, context = hook, engine.set_forward_context
-                else:
-                    context = host.set_ascend_forward_context
+                context = engine.set_forward_context if engine.profiles else host.set_ascend_forward_context
                 with context(None, vllm_config, across[0], tensor):
                     pass
 
             return run
 
-        theirs = through(originals, engine.their_hook)
-        drop_in = through(replaced, ascend_drop_in.set_additional_forward_context)
+        theirs, drop_in = through_the_host(), through_the_host()
+
+        def put_in_place(function):
+            vars(host).update(originals if function is theirs else patched)
+            if engine.profiles:
+                ours = ascend_drop_in.set_additional_forward_context
+                engine.platform_hook = engine.their_hook if function is theirs else ours
+
         case = f"{'mixed draft' if draft else 'forward'} context, vllm-ascend {version}, dp {dp}"
         with host.mrv2_draft_routing_context(engine.draft_config) if draft else nullcontext():
-            return race(case, inputs, theirs, library, drop_in)
+            return race(case, inputs, theirs, library, drop_in, before=put_in_place)
 
 
 def sync(version, dp, mode):

@@ -33,7 +33,8 @@ class MaskBuffer:
 
     def write(self, plan: ForwardPlan) -> torch.Tensor:
         """Write the plan's mask and return it, as a view. A `ForwardContext` does so, and guards it too."""
-        real, padded = instance("plan", plan, ForwardPlan).real_tokens, plan.padded_tokens
+        real = instance("plan", plan, ForwardPlan).real_tokens
+        padded = plan.padded_tokens
         view = self._views.get(padded)
         if view is None:
             if padded > self.size:

@@ -41,6 +41,7 @@ class DPSync:
             for options in self._options.values():
                 options.timeout = self._wait[0]
         self._options["gather"].rootRank = self._options["broadcast"].rootRank = 0
+        self._viewed: tuple[torch.Tensor | None, int, Any] = (None, 0, None)
         self._allocate()
 
     def _allocate(self) -> None:
@@ -80,7 +81,7 @@ class DPSync:
         flags_on_device = False
         if isinstance(live, torch.Tensor):
             flags_on_device = not live.is_cpu
-            live = live if flags_on_device else live.numpy()  # a view, so it still shows updates
+            live = live if flags_on_device else self._view_of(live)
         if live is not None and operator.length_hint(live) != config.ranks:
             raise PlanError(f"live={reprlib.repr(live)} is not a flag for each rank; pass {config.ranks} of them")
 
@@ -109,6 +110,14 @@ class DPSync:
         if on_device:
             self._host.copy_(self._wire)
         return decide(config, self._host_rows, live=live)
+
+    def _view_of(self, flags: torch.Tensor) -> Any:
+        """A CPU tensor as an array that still shows its updates. Callers pass the same tensor on every step."""
+        tensor, address, view = self._viewed
+        if flags is not tensor or flags.data_ptr() != address:
+            view = flags.numpy()
+            self._viewed = (flags, flags.data_ptr(), view)
+        return view
 
     def _collect(self, peers: Any, collective: str) -> None:
         options = self._options

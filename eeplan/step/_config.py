@@ -1,6 +1,5 @@
 """The settings of an engine that shape its forward passes, and what follows from them alone."""
 
-from functools import cached_property
 from typing import Any
 
 import attrs
@@ -8,7 +7,7 @@ import attrs
 from eeplan._values import MAX_RANKS, instance, whole
 from eeplan.errors import PlanError
 from eeplan.step._devices import DEVICES, Device, as_device
-from eeplan.step._fields import MAX_TOKENS, flag, number, text, texts, wholes
+from eeplan.step._fields import MAX_TOKENS, Settings, derived, flag, number, text, texts, wholes
 from eeplan.step._moe_comm import Choices, buffered_kernel, plan_choices
 
 
@@ -44,7 +43,7 @@ class Draft:
 
 
 @attrs.frozen(kw_only=True)
-class Config:
+class Config(Settings):
     """One engine, the same on all its ranks. After a resize, use `attrs.evolve(config, dp=...)`.
 
     The model is dense if it has no `experts`. `decode_tokens` is a request's tokens in a decode step.
@@ -88,7 +87,7 @@ class Config:
         """How many ranks share one layer's experts."""
         return self.tp * self.dp * self.pcp if self.expert_parallel else 1
 
-    @cached_property
+    @derived
     def max_tokens(self) -> int:
         """The most tokens that one rank runs in a step: a full batch, or the largest graph."""
         return max((self.max_batched_tokens, *self.graph_sizes))
@@ -119,11 +118,11 @@ class Config:
         """The length of a buffer that holds any step's mask; 0 if neither model has experts."""
         return round_up(self.max_tokens, self.tp) if self.experts or (self.draft and self.draft.experts) else 0
 
-    @cached_property
+    @derived
     def _main(self) -> Choices:
         return plan_choices(self, self.experts, self.top_k, draft_quantization=None)
 
-    @cached_property
+    @derived
     def _draft(self) -> Choices:
         """For the draft model as a whole. With mixed layers, that is as if it were not quantized."""
         if self.draft is None:
@@ -132,7 +131,7 @@ class Config:
         common = kinds.pop() if len(kinds) == 1 else "none"
         return plan_choices(self, self.draft.experts, self.draft.top_k, draft_quantization=common)
 
-    @cached_property
+    @derived
     def _draft_layers(self) -> tuple[Choices, ...]:
         """For each layer of a draft model that is routed layer by layer; otherwise empty."""
         draft = self.draft

@@ -1,9 +1,10 @@
 """The rest of the DP sync: all rows give one decision, and the decision gives each rank its action."""
 
 import enum
+import functools
 import reprlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
@@ -16,6 +17,7 @@ from eeplan.step._row import Row, checked_row
 from eeplan.step._row_format import (
     DECODE,
     EXTENDS,
+    FORMATS,
     GC_DUE,
     LOGPROB_TOKENS,
     MODE,
@@ -108,7 +110,7 @@ def _array(name: str, values: Any, shape: tuple[int, ...], wanted: str) -> NDArr
         array = None
     if array is None or array.dtype.kind not in "biu" or array.shape != shape:
         raise PlanError(f"{name}={reprlib.repr(values)} is not {wanted}; pass whole numbers of shape {shape}")
-    return array.astype(np.int64, copy=False)
+    return array
 
 
 def _without_garbage(config: SyncConfig, table: NDArray[Any]) -> NDArray[Any]:
@@ -121,24 +123,33 @@ def _without_garbage(config: SyncConfig, table: NDArray[Any]) -> NDArray[Any]:
     return cleared
 
 
+@functools.lru_cache(8)
+def _all_set(dtype: Any, count: int) -> bytes:
+    return np.ones(count, dtype).tobytes()
+
+
+def _present(config: SyncConfig, live: ArrayLike) -> NDArray[np.bool_] | None:
+    """Which ranks are live; None if all are."""
+    flags = _array("live", live, (config.ranks,), "a flag for each rank")
+    if flags.tobytes() == _all_set(flags.dtype, len(flags)):
+        return None
+    if not set(flags.tolist()) <= {0, 1}:
+        raise PlanError(f"live={reprlib.repr(live)} is not a flag for each rank; pass booleans")
+    return flags.astype(bool)
+
+
 def _counted(config: SyncConfig, rows: ArrayLike, live: ArrayLike | None) -> NDArray[Any]:
     """The rows, with absent ranks made idle."""
     if config.carrier is None:
-        return _array("rows", rows, (1, config.width), "this rank's row alone, as the sync is skipped")
-    table = _array("rows", rows, (config.ranks, config.width), "a row for each rank")
-    present = None
-    if live is not None:
-        flags = _array("live", live, (config.ranks,), "a flag for each rank")
-        values = set(flags.tolist())
-        if not values <= {0, 1}:
-            raise PlanError(f"live={reprlib.repr(live)} is not a flag for each rank; pass booleans")
-        if 0 in values:
-            present = flags != 0
+        own = _array("rows", rows, (1, config.width), "this rank's row alone, as the sync is skipped")
+        return own.astype(np.int64, copy=False)
+    table = _array("rows", rows, (config.ranks, config.width), "a row for each rank").astype(np.int64, copy=False)
+    present = None if live is None else _present(config, live)
     if config.elastic_world is not None:
         if config._format.outlives_faults:
             table = _without_garbage(config, table)
         if np.count_nonzero(table[:, MODE]) < config.ranks:
-            filled = table.any(1)
+            filled: Any = table.any(1)
             present = filled if present is None else present & filled
     if present is None:
         return table
@@ -151,12 +162,26 @@ def _bad_rows(config: SyncConfig, leaders: NDArray[Any]) -> PlanError:
     return PlanError(f"rows holds {rows[rank]} for dp rank {rank}; pass what sync_row gave")
 
 
-def _receive_mode(working: set[Mode]) -> Mode | None:
+class _Modes(NamedTuple):
+    """What follows from the set of modes in a step. `shared` is that of the ranks that work, if they have one."""
+
+    shared: Mode | None
+    receive: Mode | None
+    renumbered: bool
+
+
+@functools.cache
+def _read_modes(row_width: int, codes: frozenset[int]) -> _Modes:
+    mode_of = FORMATS[row_width].modes
+    working = {mode_of[code] for code in codes} - RESTING
     if not working:
-        return None
-    if not working <= {DECODE, VERIFY}:
-        return Mode.EXTEND
-    return DECODE if DECODE in working else VERIFY
+        receive = None
+    elif working <= {DECODE, VERIFY}:
+        receive = DECODE if DECODE in working else VERIFY
+    else:
+        receive = Mode.EXTEND
+    shared = min(working) if len(working) == 1 else None
+    return _Modes(shared, receive, renumbered=any(mode_of[code] != code for code in codes))
 
 
 def _draft_vetoes(config: SyncConfig, table: NDArray[Any]) -> tuple[int, ...]:
@@ -175,14 +200,14 @@ def decide(config: SyncConfig, rows: ArrayLike, *, live: ArrayLike | None = None
     table = _counted(instance("config", config, SyncConfig), rows, live)
     leaders = table[:: config.tp * config.cp]
     tokens, scored, decode_graph, extend, overlap, codes, prefill_graph, prefix, *later = leaders.T.tolist()
-    mode_of = config._format.modes
-    seen = set(codes)
-    if not seen <= mode_of.keys() or leaders.item(leaders.argmin()) < 0:
+    if leaders.item(leaders.argmin()) < 0:
         raise _bad_rows(config, leaders)
-    if Mode.SPLIT_PREFILL in seen:  # the one number that formats read differently
-        codes = [int(mode_of[code]) for code in codes]
-    working = {mode_of[code] for code in seen - RESTING}
-    overlaps = config.two_batch_overlap and len(working) == 1 and all(overlap)
+    try:
+        modes = _read_modes(config.row_width, frozenset(codes))
+    except KeyError:
+        raise _bad_rows(config, leaders) from None
+    if modes.renumbered:
+        codes = [int(config._format.modes[code]) for code in codes]
 
     draft_graph = health_check = pairs = shutting_down = drain_states = ()
     step_id = None
@@ -207,8 +232,8 @@ def decide(config: SyncConfig, rows: ArrayLike, *, live: ArrayLike | None = None
         draft_graph=all(draft_graph),
         health_check=any(health_check),
         max_prefix=max(prefix) if any(prefix) else 0,
-        overlap_mode=min(working) if overlaps else None,
-        receive_mode=_receive_mode(working),
+        overlap_mode=modes.shared if config.two_batch_overlap and all(overlap) else None,
+        receive_mode=modes.receive,
         signal=int(table[:, -1].max()) if config.signal else 0,
         draft_vetoes=_draft_vetoes(config, table) if config.draft_veto else (),
         shutting_down=any(shutting_down),

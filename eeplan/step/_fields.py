@@ -1,7 +1,9 @@
 """Checks for the kinds of field that step values have. They run on every step, so good input is fast."""
 
+import functools
 import reprlib
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import attrs
 import numpy as np
@@ -14,6 +16,29 @@ MAX_NAMES = 4096
 _INT = {int}
 
 
+class Settings:
+    """Base of the frozen configs. Its `__dict__` keeps their `derived` values."""
+
+
+if TYPE_CHECKING:
+    derived = functools.cached_property
+else:
+
+    class derived:
+        """A `cached_property` that attrs leaves alone. attrs backs a real one with a `__getattr__`, which slows
+        every read of a field.
+        """
+
+        def __init__(self, compute: Callable[[Any], Any]) -> None:
+            self._compute = compute
+
+        def __get__(self, settings: Settings | None, owner: type) -> Any:
+            if settings is None:
+                return property(self._compute)  # what it is to `help` and `inspect`
+            value = vars(settings)[self._compute.__name__] = self._compute(settings)
+            return value
+
+
 def boolean(name: str, value: Any) -> bool:
     if value is True or value is False:
         return value
@@ -24,9 +49,12 @@ def boolean(name: str, value: Any) -> bool:
 
 def wholes(name: str, values: Any, low: int = 0) -> tuple[int, ...]:
     """A list, tuple, range or array as plain ints, each `low` or more."""
-    if type(values) is list:
+    if type(values) is tuple:
+        if not values:
+            return values
+    elif type(values) is list:
         values = tuple(values)
-    elif type(values) is not tuple:
+    else:
         listed = values.tolist() if hasattr(values, "tolist") else values
         if not isinstance(listed, list | tuple | range) or listed[MAX_TOKENS : MAX_TOKENS + 1]:
             raise PlanError(f"{name}={reprlib.repr(values)} is not a list of counts; use one like (8, 16)")

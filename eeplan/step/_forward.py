@@ -114,7 +114,8 @@ def plan_forward(
     many of its rows are real. `draft`, `eager` (no graph this step) and `profile` (a memory-profiling run,
     which is eager) must be the same on all ranks.
     """
-    choices = _choices(config, draft)
+    instance("config", config, Config)
+    draft = boolean("draft", draft)
     tokens = whole("tokens", tokens, 0, config.max_tokens)
     real_tokens = tokens if real_tokens is None else whole("real_tokens", real_tokens, 0, tokens)
     busiest = tokens
@@ -136,10 +137,25 @@ def plan_forward(
     graph = None if boolean("eager", eager) or profile else _graph(config, busiest)
     if graph is not None:
         busiest = tokens = graph
-    comm, reason = choices.at(busiest)
+    return plan_of(config, real_tokens, tokens, busiest, draft, graph, profile)
+
+
+def plan_of(
+    config: Config,
+    real_tokens: int,
+    tokens: int,
+    busiest: int,
+    draft: bool = False,
+    graph: int | None = None,
+    profile: bool = False,
+) -> ForwardPlan:
+    """`plan_forward`, for a caller whose counts are checked and already padded to any graph."""
     layer_comms: tuple[MoEComm | None, ...] = ()
     if draft:
+        comm, reason = config._draft.at(busiest)
         layer_comms = tuple(layer_comm for layer_comm, _ in (layer.at(busiest) for layer in config._draft_layers))
+    else:
+        comm, reason = config._main.at(busiest)
 
     if comm is not None:
         flashcomm1 = config.flashcomm1
@@ -156,7 +172,7 @@ def plan_forward(
         flashcomm1=flashcomm1,
         flashcomm2=config.flashcomm2 and config.tp > 1,
         mmrs_fusion=comm is None and config.tp <= config.device.mmrs_max_tp,
-        draft=bool(draft),
+        draft=draft,
         profile=profile,
         layer_comms=layer_comms,
     )

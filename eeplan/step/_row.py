@@ -14,6 +14,13 @@ from eeplan.step._sync_config import SyncConfig
 
 Row = tuple[int, ...]
 
+
+class _MadeRow(tuple[int, ...]):
+    """Marks a row that `sync_row` made, whose integers need no second check in the same step."""
+
+    __slots__ = ()
+
+
 _SPLITTABLE = RESTING | {DECODE, VERIFY}
 
 
@@ -146,7 +153,7 @@ def sync_row(
         row += (whole("signal", signal),)
     elif whole("signal", signal):
         raise PlanError(f"signal={signal} has no place in the row; build the SyncConfig with signal=True")
-    return row
+    return _MadeRow(row)
 
 
 def _counts_and_votes(config: SyncConfig, batch: Batch) -> Row:
@@ -195,7 +202,7 @@ def _attention_pairs(batch: Batch) -> int:
 
 
 def checked_row(config: SyncConfig, values: Sequence[int]) -> Row:
-    row = wholes("row", values)
+    row = values if type(values) is _MadeRow else wholes("row", values)
     if len(row) != config.width or row[MODE] not in config._format.modes or sum(row) >> 63:
         raise PlanError(f"row={reprlib.repr(row)} is not a row of this config; pass what sync_row gave")
     return row

@@ -1,12 +1,10 @@
 """The settings that shape the DP sync, and how its rows travel."""
 
-from functools import cached_property
-
 import attrs
 
 from eeplan._values import MAX_RANKS, one_of, whole
 from eeplan.errors import PlanError
-from eeplan.step._fields import flag, number, text, word
+from eeplan.step._fields import Settings, derived, flag, number, text, word
 from eeplan.step._row_format import ABSENT, FORMATS, RowFormat
 
 
@@ -23,7 +21,7 @@ class Carrier:
 
 
 @attrs.frozen(kw_only=True)
-class SyncConfig:
+class SyncConfig(Settings):
     """One engine's DP sync, the same on all its ranks. `tp` and `cp` are those of attention."""
 
     dp: int = number(1, 1, MAX_RANKS)
@@ -75,23 +73,23 @@ class SyncConfig:
         if world is None or world < self.ranks:
             raise PlanError(f"elastic_world={world} cannot hold elastic_ep={ep}; use {ep} or more")
 
-    @cached_property
+    @derived
     def ranks(self) -> int:
         """How many ranks have a row."""
         return self.dp * self.tp * self.cp
 
-    @cached_property
+    @derived
     def fields(self) -> tuple[str, ...]:
         """The names of a row's integers, in order."""
         ours = {"draft_veto": self.draft_veto, "signal": self.signal}
         return (*self._format.fields, *(name for name, wanted in ours.items() if wanted))
 
-    @cached_property
+    @derived
     def width(self) -> int:
         """How many integers a rank sends."""
         return len(self.fields)
 
-    @cached_property
+    @derived
     def carrier(self) -> Carrier | None:
         """How rows travel; None if the sync is skipped, as it is when there is one dp rank."""
         if self.dp == 1 or self.skip:
@@ -115,20 +113,20 @@ class SyncConfig:
             return "all_gather"  # the slots of the ranks that it lost keep the absent row
         raise PlanError(f"group has {size} ranks and the config {expected}; build both for the same ranks")
 
-    @cached_property
+    @derived
     def _format(self) -> RowFormat:
         return FORMATS[self.row_width]
 
-    @cached_property
+    @derived
     def _absent_row(self) -> tuple[int, ...]:
         return tuple(ABSENT[name] for name in self.fields)
 
-    @cached_property
+    @derived
     def _numbers_steps(self) -> bool:
         """Whether all ranks are sure to read the same rows, and so can give a step the same id."""
         return self.carrier is not None and self.elastic_world is None and self.pp == 1
 
-    @cached_property
+    @derived
     def _decode_can_extend(self) -> bool:
         """Whether this engine can replay a decode batch as one-token extends."""
         return self.prefill_graphs == "breakable" and not (

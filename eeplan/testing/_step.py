@@ -12,7 +12,7 @@ from eeplan.step._row_format import FORMATS
 
 _FLAGS = st.booleans()
 _SELDOM = st.sampled_from([False, False, False, False, True])
-_QUANTIZATIONS = st.lists(st.sampled_from(["none", "w4a8mxfp", "w8a8mxfp"]), max_size=3)
+_QUANTIZATIONS = st.sampled_from([(), ("w4a8mxfp",), ("w8a8mxfp",), ("none", "w8a8mxfp"), ("w4a8mxfp", "w8a8mxfp")])
 _EXTENDS = [mode for mode in Mode if mode not in (Mode.DECODE, Mode.IDLE, Mode.PREBUILT)]
 
 

@@ -153,6 +153,18 @@ def test_a_group_that_has_lost_a_rank_goes_on_and_shows_no_row_of_an_earlier_ste
     assert collectives == ["gather_broadcast", "all_gather"]
 
 
+def test_live_flags_are_read_afresh_whether_they_change_in_place_or_move():
+    config = SyncConfig(dp=2)
+    sync, row, live = DPSync(config), step.sync_row(config, DECODE), torch.tensor([1, 1])
+    group = dist.ProcessGroup(dist.HashStore(), 0, 2)
+    with mock.patch.object(sync, "_collect", lambda *_: sync._rows.copy_(sync._row.repeat(2))):
+        assert sync.exchange(group, row, live=live).tokens == (3, 3)
+        live[1] = 0
+        assert sync.exchange(group, row, live=live).tokens == (3, 0)
+        live.set_(torch.tensor([0, 1]))
+        assert sync.exchange(group, row, live=live).tokens == (0, 3)
+
+
 PAIR = SyncConfig(dp=2)
 ROW = step.sync_row(PAIR, DECODE)
 

@@ -18,6 +18,8 @@ from eeexec.frameworks.vllm_ascend._step_config import cached_config, device_of,
 from eeexec.frameworks.vllm_ascend._step_host import HOST, has_profiles, module, their_comm
 from eeexec.step import ForwardContext, MaskBuffer
 from eeplan import step
+from eeplan._values import whole
+from eeplan.step._forward import plan_of
 
 __all__ = [
     "select_moe_comm_method",
@@ -118,6 +120,7 @@ def _counts(attn_metadata: Any, num_tokens: int | None, across_dp: Any) -> tuple
     if num_tokens is None:
         layer = next(iter(attn_metadata.values()), None) if isinstance(attn_metadata, dict) else attn_metadata
         num_tokens = 0 if layer is None else layer.num_actual_tokens
+    num_tokens = whole("num_tokens", num_tokens)
     counts = [num_tokens] if across_dp is None else across_dp.tolist()
     if num_tokens not in counts:  # it is the count before padding
         counts[counts.index(min(counts))] = num_tokens
@@ -193,8 +196,8 @@ def set_ascend_forward_context(
                 settings["flashcomm1"] = host.enable_sp(vllm_config)
                 settings["flashcomm2"] = host.flashcomm2_enable()
             config = cached_config(tp=tp, dp=len(counts), **settings)
-            real = None if num_actual_tokens is None else min(num_actual_tokens, tokens)
-            plan = step.plan_forward(config, tokens, counts, real_tokens=real, draft=draft)
+            real = tokens if num_actual_tokens is None else min(whole("num_actual_tokens", num_actual_tokens), tokens)
+            plan = plan_of(config, real, tokens, max(counts), draft)
             vars(context).update(_attributes(plan, their_comm(host, plan.moe_comm), config.dp))
             context.layer_idx = model_instance.model.start_layer if host.has_layer_idx(model_instance) else None
             buffer = None if plan.moe_comm is None else _buffer(host, plan)
@@ -259,7 +262,7 @@ def _extras_by_device(
         flashcomm1=num_tokens is not None and platform.enable_sp(vllm_config),
         flashcomm2=num_tokens is not None and platform.flashcomm2_enable(),
     )
-    plan = step.plan_forward(config, tokens, counts)
+    plan = plan_of(config, tokens, tokens, max(counts))
     attributes = _attributes(plan, host.select_moe_comm_method(plan.busiest, vllm_config), config.dp)
     if plan.moe_comm is not None and (buffer := _buffer(host, plan)):
         attributes["mc2_mask"] = buffer.write(plan)
@@ -279,8 +282,8 @@ def _extras_by_profile(
     synced = dp_metadata is not None and host.get_dp_group().world_size > 1
     tokens, counts = _counts(attn_metadata, num_tokens, dp_metadata.num_tokens_across_dp_cpu if synced else None)
     main_is_moe = host.is_moe_model(vllm_config)
-    config = cached_config(int(main_is_moe), device=_step_profile.profile_of(host), tp=tp, dp=len(counts))
-    plan = step.plan_forward(config, tokens, counts)
+    config = cached_config(int(main_is_moe), device=_step_profile.profile_of(host), tp=tp)
+    plan = plan_of(config, tokens, tokens, max(counts))
 
     draft_config = host.get_mrv2_draft_routing_config()
     layer_comms = None

@@ -33,6 +33,7 @@ def llava(folder):
     """An image takes 16 tokens."""
     import torch
     import transformers
+    from safetensors.torch import load_file, save_file
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(os.environ["EEPLAN_VLLM_MODEL"])
     tokenizer.add_special_tokens({"additional_special_tokens": ["<image>"]})
@@ -45,6 +46,10 @@ def llava(folder):
     )
     torch.manual_seed(0)
     transformers.LlavaForConditionalGeneration(config).save_pretrained(folder)
+    path = folder / "model.safetensors"  # vLLM wants the names that published checkpoints have.
+    save_file(
+        {name.replace("vision_tower.", "vision_tower.vision_model."): t for name, t in load_file(path).items()}, path
+    )
     pixels = transformers.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size=32)
     template = "{% for c in messages[0]['content'] %}{{ c['text'] if c['type'] == 'text' else '<image>' }}{% endfor %}"
     options = {"patch_size": 8, "vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}

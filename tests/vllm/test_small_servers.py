@@ -116,13 +116,28 @@ def test_gpt_oss_with_default_flags(launch, tmp_path):
     assert tokens_of(decode, ids[:270]) == alone(decode, ids[:270])  # It must not hit the part-filled block.
 
 
-@pytest.mark.parametrize(("make", "dtype"), [(models.mamba2, "float32"), (models.delta_net, "bfloat16")])
-def test_a_recurrent_state_moves_from_one_rank_to_two(launch, tmp_path, make, dtype):
+@pytest.mark.parametrize(
+    ("make", "dtype", "rounding"), [(models.mamba2, "float32", 0.001), (models.delta_net, "bfloat16", 0.1)]
+)
+def test_a_recurrent_state_moves_from_one_rank_to_two(launch, tmp_path, make, dtype, rounding):
+    """The CPU has the delta net only in bfloat16, where tp changes the rounding, and Mamba 2 only for short prompts."""
     model = make(tmp_path / "model")
     prefill = launch(model, ours("kv_producer"), f"--dtype={dtype}")
     decode = launch(model, ours("kv_consumer"), f"--dtype={dtype}", "--tensor-parallel-size=2")
-    for length in (5, 129, 300):
-        assert_moves(prefill, decode, prompt(length))
+
+    def logprobs(ids, offer=None):
+        options = {"max_tokens": 1, "logprobs": 10, "return_tokens_as_token_ids": True, "cache_salt": uuid.uuid4().hex}
+        return sorted(decode.complete(ids, offer, **options)["choices"][0]["logprobs"]["top_logprobs"][0].values())
+
+    for length in (5, 33, 60):
+        ids = prompt(length)
+        expected = pytest.approx(logprobs(ids), abs=rounding)
+        with decode.counting() as tokens:
+            assert logprobs(ids, prefill.offer(ids)) == expected
+        assert tokens["fetched"] == length - 1
+    offer, other = prefill.offer(ids), prefill.offer(prompt(length, seed=1))
+    offer["remote_block_ids"][0] = other["remote_block_ids"][0]  # The first layer is recurrent.
+    assert logprobs(ids, offer) != expected
 
 
 def test_the_same_tokens_with_another_image(launch, tmp_path):

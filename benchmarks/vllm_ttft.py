@@ -1,14 +1,17 @@
 """Time to first token on real vLLM servers behind a proxy, with our connector and with vLLM's NIXL connector.
 
-Run it as `tests/vllm/run --benchmark`. Four servers run at once, and the two pairs take turns. Prefill has the prompt
-in its prefix cache, so that its forward, which is the same for both and takes seconds on a CPU, does not bury the
-difference. Decode never has: each request comes with a cache salt of its own. What a transfer adds is decode's time
-to the first token, less that of the same server when it has the prompt cached and needs no transfer.
+Run it as `tests/vllm/run --benchmark`. The two pairs of servers take turns, and the other pair is stopped meanwhile,
+because each idle worker of vLLM's NIXL connector keeps a core busy.
+
+Prefill has the prompt in its prefix cache, so that its forward, which is the same for both and takes seconds on a CPU,
+does not bury the difference. Decode never has: each request comes with a cache salt of its own. What a transfer adds
+is decode's time to the first token, less that of the same server when it has the prompt cached and needs no transfer.
 """
 
 import argparse
 import json
 import os
+import signal
 import statistics
 import tempfile
 import threading
@@ -16,15 +19,16 @@ import time
 import urllib.request
 import uuid
 from collections import defaultdict
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tests.vllm.servers import TO_PREFILL, Server, nixl_config
 
-_REST_SECONDS = 1.2  # vLLM's workers spin for a second after their last step, on the cores that the next pair needs.
+_SETTLE_SECONDS = 0.3
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -43,6 +47,18 @@ class Proxy(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.prefill, self.decode = prefill, decode
         threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def stop(self) -> None:
+        for server in (self.prefill, self.decode):
+            server.signal(signal.SIGSTOP)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        for server in (self.prefill, self.decode):
+            server.signal(signal.SIGCONT)
+        time.sleep(_SETTLE_SECONDS)
+        yield
+        self.stop()
 
     def ask(self, prompt: list[int], salt: str, *, transfer: bool) -> Times:
         body = json.dumps({"prompt": prompt, "salt": salt, "transfer": transfer}).encode()
@@ -93,8 +109,7 @@ def launch(stack: ExitStack, logs: Path, transport: str | None) -> dict[str, Pro
 def turn(proxy: Proxy, prompt: list[int], at_once: int) -> tuple[list[Times], list[Times]]:
     """The times of `at_once` requests with a transfer, and then with decode's prefix cache."""
     salts = [uuid.uuid4().hex for _ in range(at_once)]
-    time.sleep(_REST_SECONDS)
-    with ThreadPoolExecutor(at_once) as pool:
+    with proxy.running(), ThreadPoolExecutor(at_once) as pool:
         with proxy.decode.counting() as tokens:
             fetched = list(pool.map(lambda salt: proxy.ask(prompt, salt, transfer=True), salts))
         if tokens["fetched"] < at_once * (len(prompt) - 1):
@@ -127,7 +142,7 @@ def _compare(seconds: dict[str, list[float]]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=15, help="for one request; 16 at a time get a third as many")
-    parser.add_argument("--transport", help="ours; by default the connector chooses")
+    parser.add_argument("--transport", help="ours; by default nixl, as for any server that named NixlConnector")
     parser.add_argument("--logs", type=Path, help="a folder for the servers' logs")
     args = parser.parse_args()
     with ExitStack() as stack:
@@ -136,6 +151,7 @@ def main() -> None:
         for proxy in proxies.values():
             proxy.prefill.wait_until_up()
             proxy.decode.wait_until_up()
+            proxy.stop()
         print("Medians over the rounds, in ms.\n")
         print(
             "| Tokens | At once | First token: eeplan | NIXL | ratio | Added by the transfer: eeplan | NIXL | ratio |"

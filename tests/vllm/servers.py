@@ -94,9 +94,12 @@ class Server(contextlib.AbstractContextManager):
                 start_new_session=True,
             )
 
+    def signal(self, number):
+        os.killpg(self._process.pid, number)
+
     def kill(self):
         if self._process.returncode is None:
-            os.killpg(self._process.pid, signal.SIGKILL)
+            self.signal(signal.SIGKILL)
             self._process.wait()
 
     def __exit__(self, *_):

@@ -17,6 +17,8 @@ _NIXL_MODULE = "vllm.distributed.kv_transfer.kv_connector.v1.nixl"
 def _choose(config: Any) -> None:
     """A connector with a module path stays as it is."""
     if config.kv_connector in (_OURS, *_NIXL) and config.kv_connector_module_path is None:
+        if config.kv_connector in _NIXL:  # The host is set up for that engine.
+            config.kv_connector_extra_config.setdefault("transport", "nixl")
         config.kv_connector = _OURS
         config.kv_connector_module_path = _OUR_MODULE
     if config.kv_connector != "MultiConnector":

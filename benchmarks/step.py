@@ -1,7 +1,8 @@
 """Step planning beside vllm-ascend's and SGLang's own code: `python -m benchmarks.step`.
 
 Both sides run on the same stand-ins. In the sync, a copy of canned rows takes the collective's place on both
-sides, so what is timed is the work around it. Counts change from step to step.
+sides, so what is timed is the work around it. The drop-in writes its mask through torch, as it must on an NPU.
+Counts change from step to step.
 """
 
 import itertools
@@ -64,6 +65,7 @@ def forward(version, dp, draft=None):
         for patch in PATCHES:
             patch.apply(sys.modules[patch.module])
         patched = dict(vars(host))
+        ascend_drop_in._buffer_over(host.get_mc2_mask())._array = None
 
         def through_the_host():
             def run(across, tensor):

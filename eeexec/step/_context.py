@@ -3,7 +3,6 @@
 import asyncio
 import threading
 from contextvars import ContextVar, Token
-from typing import Any
 
 import torch
 
@@ -26,7 +25,7 @@ class MaskBuffer:
             raise PlanError(f"tensor is {tensor.dtype} of shape {tuple(tensor.shape)}; pass a 1-D torch.bool one")
         self.tensor = tensor
         self.size = len(tensor)
-        self._cells: Any = tensor.numpy() if tensor.device.type == "cpu" else tensor  # numpy writes faster
+        self._array = tensor.numpy() if tensor.is_cpu else None  # numpy writes faster
         self._views: dict[int, torch.Tensor] = {}
         self._lock = threading.Lock()
         self._holder: ForwardContext | None = None
@@ -35,13 +34,23 @@ class MaskBuffer:
         """Write the plan's mask and return it, as a view. A `ForwardContext` does so, and guards it too."""
         real = instance("plan", plan, ForwardPlan).real_tokens
         padded = plan.padded_tokens
-        view = self._views.get(padded)
+        if padded > self.size:
+            raise PlanError(f"padded_tokens={padded} overflows a buffer of {self.size}; allocate config.mask_size")
+        mask = self._first(padded)
+        if self._array is not None:
+            self._array[:real] = True
+            self._array[real:padded] = False
+            return mask
+        if real < padded:
+            mask.zero_()
+        self._first(real).fill_(True)
+        return mask
+
+    def _first(self, rows: int) -> torch.Tensor:
+        """A view of the first `rows` cells. It is kept, as making one costs more than filling it."""
+        view = self._views.get(rows)
         if view is None:
-            if padded > self.size:
-                raise PlanError(f"padded_tokens={padded} overflows a buffer of {self.size}; allocate config.mask_size")
-            view = self._views[padded] = self.tensor[:padded]
-        self._cells[:real] = True
-        self._cells[real:padded] = False
+            view = self._views[rows] = self.tensor[:rows]
         return view
 
 

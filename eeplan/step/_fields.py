@@ -25,8 +25,9 @@ if TYPE_CHECKING:
 else:
 
     class derived:
-        """A `cached_property` that attrs leaves alone. attrs backs a real one with a `__getattr__`, which slows
-        every read of a field.
+        """A `cached_property` that attrs leaves alone.
+
+        attrs backs a real one with a `__getattr__`, which slows every read of a field.
         """
 
         def __init__(self, compute: Callable[[Any], Any]) -> None:

@@ -108,3 +108,15 @@ def test_misuse_is_refused_and_leaves_the_buffer_free():
         MaskBuffer(torch.zeros(8))
     with pytest.raises(PlanError, match="plan=None"):
         short.write(None)
+
+
+def test_a_devices_way_of_writing_gives_the_plans_mask_in_and_out_of_inference_mode():
+    config = step.Config(tp=8, experts=8, max_batched_tokens=24)
+    buffer = MaskBuffer(torch.zeros(config.mask_size, dtype=torch.bool))
+    buffer._array = None
+    for inference in (True, False):
+        for tokens in (24, 3, 0, 16, 17):
+            plan = step.plan_forward(config, tokens)
+            buffer.tensor.logical_not_()
+            with torch.inference_mode(inference):
+                assert buffer.write(plan).tolist() == plan.mc2_mask.tolist()

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-newest test-vllm test-sglang lint
+.PHONY: demo test test-newest test-vllm test-vllm-ascend test-sglang lint
 
 # Plan a DeepSeek-V3 transfer, then move a small one between local processes.
 demo: .venv/demo-ready
@@ -20,6 +20,9 @@ test-newest: .venv/dev-ready
 # Real servers on a CPU. The first run downloads a few GB into .cache/.
 test-vllm: .venv/dev-ready
 	tests/vllm/run
+
+test-vllm-ascend: .venv/dev-ready
+	tests/vllm_ascend/run
 
 test-sglang: .venv/dev-ready
 	tests/sglang/run

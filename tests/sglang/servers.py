@@ -30,7 +30,7 @@ FLAGS += ["--admin-api-key=test"]  # for /pause_generation
 HEADERS = {"Content-Type": "application/json", "Authorization": "Bearer test"}
 
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-_ports = itertools.count(21_000)  # below those that the kernel hands out, and above Mooncake's
+_ports = itertools.count(21_000, 50)  # With DP attention, a server also takes some from its own port + 233.
 _rooms = itertools.count(1)
 background = ThreadPoolExecutor(64)
 
@@ -122,7 +122,8 @@ class Prefill(Server):
 class Decode(Server):
     def __init__(self, log, model, *flags, backend="mooncake_tcp", **options):
         mode = ["--disaggregation-mode=decode", f"--disaggregation-transfer-backend={backend}"]
-        super().__init__(log, model, *mode, *flags, **options)
+        host_pool = "--hicache-ratio=2"  # Left to itself, it needs 10 GiB to spare.
+        super().__init__(log, model, *mode, host_pool, *flags, **options)
 
 
 def generate(prefill, decode, prompt, new_tokens=8, **fields):

@@ -200,6 +200,16 @@ def test_a_failed_requests_pages_are_kept_while_a_write_may_land(servers):
     assert decode.manager.is_abort_release_safe(1, 0)
 
 
+def test_an_aux_row_that_cannot_be_written_is_no_success(servers):
+    prefill, decode = servers.start("prefill"), servers.start("decode")
+    sender, receiver = servers.sender(prefill, length=8), servers.receiver(decode, length=8)
+    receiver.send_metadata([], 0, [], decode_prefix_len=8)
+    reach(WAITING, sender)
+    prefill.manager.aux.read = lambda index: b"short"
+    sender.send([], [], num_kv_tokens=0)
+    assert "an aux row of 5 bytes" in reason(receiver)
+
+
 def test_a_strangers_bytes_end_only_its_connection(servers):
     prefill, decode = servers.start("prefill"), servers.start("decode")
     sender, receiver = servers.opened(prefill, decode)

@@ -122,6 +122,8 @@ def test_every_cell_that_decode_lacks_arrives_once_from_its_own_slot(seed):
             request.deliver()
     request.deliver()
 
+    if page == decode_page and cached < length:  # The last page moves whole.
+        length += -length % page
     sends = {(who.port, send.name): send.transfer for who, send in request.effects[Send]}
     arrived = Counter()
     unread = {(rank, name, leg.dst) for (rank, name), transfer in sends.items() for leg in transfer.sends(rank)}
@@ -199,6 +201,17 @@ def test_nothing_is_written_after_a_failure():
     assert not request.effects[Receive] and not request.effects[WriteAux]
     assert {who for who, _ in request.effects[Cancel]} == set(request.rooms)
     assert {room.failure for room in request.rooms.values()} == {Failure("the client left", requested=True)}
+
+
+def test_only_a_clients_abort_undoes_decodes_success():
+    request = Request(instance(), instance(), 8, cached=8)
+    request.arrive()
+    request.open()
+    request.compute(range(8, 8))
+    request.deliver()
+    room = request.rooms[request.decodes[0]]
+    assert room.lost(request.prefills[0], "it died")[0].status is Status.SUCCESS
+    assert room.failed(Failure("the client left", requested=True))[0].status is Status.FAILED
 
 
 def test_a_stage_whose_ranks_disagree_on_their_pages_fails():

@@ -125,8 +125,8 @@ class DecodeRoom:
         return self.failed(Failure(f"prefill rank {self.contacts[peer]} at {peer.host} is lost: {reason}"))
 
     def failed(self, failure: Failure) -> tuple[Self, Effects]:
-        """The first failure stands, and a room that has succeeded cannot fail."""
-        if self.status in (Status.FAILED, Status.SUCCESS):
+        """The first failure stands. Only a client's abort undoes a success, which the scheduler may not have seen."""
+        if self.failure or (self.status is Status.SUCCESS and not failure.requested):
             return self, ()
         abort = Abort(room=self.number, ticket=self.ticket, reason=failure.reason, requested=failure.requested)
         return attrs.evolve(self, failure=failure), (*(Tell(peer, abort) for peer in self.contacts), Cancel())

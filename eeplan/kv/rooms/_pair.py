@@ -115,8 +115,12 @@ class Pair:
         source = self.prefill_stage(rank)
         target = self.decode_stage(opened.rank)
         layers = set(routes.prefill.stages(routes.model)[source]) & set(routes.decode.stages(routes.model)[target])
+        stop = chunk.stop
+        if page_size(routes.prefill) == page_size(routes.decode):
+            # A ragged end would be a copy of its own. The rest of the last page is this request's on both sides.
+            stop += -stop % page_size(routes.decode)
         transfer = routes.bind(
-            range(chunk.start, chunk.stop),
+            range(chunk.start, stop),
             _table(chunk.pages, chunk.start // page_size(routes.prefill)),
             _table(opened.pages, opened.start // page_size(routes.decode)),
             request_key=str(opened.room),

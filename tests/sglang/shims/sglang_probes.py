@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import sys
+import time
 
 
 def sync():
@@ -25,6 +26,21 @@ def sync():
     SchedulerDPAttnAdapter.prepare_mlp_sync_batch = watched
 
 
+def clock():
+    """Prints when prefill has computed all of a request."""
+    from sglang.srt.disaggregation.prefill import SchedulerDisaggregationPrefillMixin as Scheduler
+
+    process = Scheduler.process_batch_result_disagg_prefill
+
+    def timed(self, batch, result):
+        now = time.time()
+        rooms = [request.bootstrap_room for request in batch.reqs if request is not batch.chunked_req]
+        print("".join(f"probe: room {room} computed at {now}\n" for room in rooms), end="", flush=True)
+        process(self, batch, result)
+
+    Scheduler.process_batch_result_disagg_prefill = timed
+
+
 def drift():
     """Gives the second scheduler, and no other process, an EPLB interface that eeplan does not know."""
     if multiprocessing.current_process().name == "Process-2":
@@ -35,4 +51,4 @@ def drift():
 
 def register():
     if name := os.environ.get("SGLANG_PROBE"):
-        {"sync": sync, "drift": drift}[name]()
+        {"sync": sync, "clock": clock, "drift": drift}[name]()

@@ -43,6 +43,7 @@ class Room(Generic[State]):
         self._deadline: tuple[Status, float, str] | None = None
 
     def apply(self, step: tuple[State, Effects]) -> None:
+        before = self.state
         self.state, effects = step
         try:
             for effect in effects:
@@ -54,6 +55,7 @@ class Room(Generic[State]):
                 elif posted := self._move(effect):
                     self.handles.append(posted)
         except (PlanError, ExecError) as error:
+            self.state = before  # The step has not happened, so it must not count towards a success.
             self.fail(Failure(str(error)))
 
     def fail(self, failure: Failure) -> None:

@@ -43,7 +43,7 @@ def within(low: int = 0, high: int = MAX_INT) -> Callable[[Any, Any, Any], None]
 
 def seconds(name: str, value: Any) -> float:
     """`value` as the length of a wait: at least a millisecond, and never for ever."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0.001 <= float(value) <= MAX_SECONDS:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or value < 0.001 or not value <= MAX_SECONDS:
         raise PlanError(f"{name}={reprlib.repr(value)} is not a deadline; give seconds, from 0.001 to {MAX_SECONDS:,}")
     return float(value)
 

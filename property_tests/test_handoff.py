@@ -106,7 +106,7 @@ class DecodeRun(RuleBasedStateMachine):
             self.land(0)
         self.step(LEASE)
         assert self.ended == set(self.heard), "prefill still holds"
-        assert not self.decode.is_busy and not self.decode.claims
+        assert not self.decode.is_busy and not self.decode.claims and not self.decode.leases
 
 
 class PrefillRun(RuleBasedStateMachine):

@@ -142,8 +142,8 @@ class Decode:
 
     @property
     def is_busy(self) -> bool:
-        """Whether it needs more steps, even if no request does."""
-        return bool(self.leases or self.notices)
+        """Whether it needs more steps for a release. Renewals ask for none: a paused engine must come to rest."""
+        return bool(self.notices) or any(not lease.claimants for lease in self.leases.values())
 
     def step(self, now: float) -> tuple["Decode", Orders]:
         if now < self.next_due and not self.fetches and not self.notices:

@@ -113,6 +113,10 @@ class Server(contextlib.AbstractContextManager):
             self._up = True
         return self._up
 
+    def log_since_start(self):
+        """Before that, vLLM logs errors about optional modules."""
+        return self.log.read_text().partition("Application startup complete")[2]
+
     def wait_until_up(self):
         until(lambda: self._up or self._healthy(), 900)
 

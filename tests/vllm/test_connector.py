@@ -235,7 +235,7 @@ def test_spoilt_params_never_stop_the_engine(pair, caplog):
     paths += [("eeplan", key) for key in ("version", "name", "prompt", "layout", "senders", "identity", "lease")]
     paths += [("eeplan", "senders", 0), ("eeplan", "senders", 0, 1), ("remote_block_ids", 0, 0)]
     for *parents, key in paths:
-        for value in (None, -1, 2**70, 1.5, "", "{}", "[" * 5000, [], [[]], [None], {}, {"a": 1}):
+        for value in (None, -1, 10**400, 1.5, "", "{}", "[" * 5000, [], [[]], [None], {}, {"a": 1}):
             if (key == "lease" and value == 1.5) or (key == "identity" and not value):
                 continue  # One is a lease, and the other is refused as another model.
             params = place = copy.deepcopy(good)

@@ -4,6 +4,7 @@ import time
 
 import pytest
 
+from tests.vllm.engine import vllm
 from tests.vllm.servers import TO_PREFILL
 
 pytestmark = pytest.mark.interface
@@ -98,3 +99,14 @@ def test_the_second_prompt_of_a_batch_does_not_release_the_firsts_offer(pair):
     decode.run()
     prefill.run()
     assert (decode.computed[first], decode.computed[second]) == (1, 40)
+
+
+def test_a_paused_decode_comes_to_rest_with_an_offer_in_its_queue(pair):
+    prefill, decode = pair(FULL, FOR_EVER)
+    request = decode.add(PROMPT, prefill.offer(PROMPT))
+    states = vllm("v1.core.sched.interface").PauseState
+    decode.scheduler.set_pause_state(states.PAUSED_ALL)
+    assert not decode.scheduler.has_requests()
+    decode.scheduler.set_pause_state(states.UNPAUSED)
+    decode.run()
+    assert decode.computed[request] == 1

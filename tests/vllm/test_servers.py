@@ -40,7 +40,7 @@ def prefill(launch):
     flags = f"--block-size={PREFILL_BLOCK}", "--tensor-parallel-size=3", WORKER
     with launch("prefill", *flags, *connector("kv_producer", hold_timeout=HOLD_SECONDS)) as server:
         yield server
-    assert "Traceback" not in server.log.read_text()
+    assert "Traceback" not in server.log_since_start()
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +48,7 @@ def decode(launch):
     flags = f"--block-size={DECODE_BLOCK}", "--pipeline-parallel-size=2", WORKER
     with launch("decode", *flags, *connector("kv_consumer")) as server:
         yield server
-    assert "Traceback" not in server.log.read_text()
+    assert "Traceback" not in server.log_since_start()
 
 
 def test_decode_says_what_a_single_server_does_and_computes_no_prompt(single, prefill, decode):

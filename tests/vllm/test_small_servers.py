@@ -105,7 +105,7 @@ def test_a_fleet_migrates_through_a_multi_connector(launch, tmp_path, order):
         prefill.wait_until_empty(20)
     until(lambda: decode.metric("eeplan_fetch_seconds_count") == (2 if order == 1 else 1), 20)
     for server in (decode, *prefills):
-        assert " ERROR " not in server.log.read_text().partition("Application startup complete")[2]
+        assert " ERROR " not in server.log_since_start()
 
 
 def test_gpt_oss_with_default_flags(launch, tmp_path):

@@ -41,7 +41,7 @@ class Timing(NamedTuple):
     after_prefill: float
 
 
-CASES = (Case(257, 1, 50), Case(2049, 1, 12), Case(257, 16, 6), Case(2049, 16, 3))
+CASES = (Case(257, 1, 50), Case(2049, 1, 12), Case(257, 16, 6))
 
 
 def request(prefill, decode, prompt):

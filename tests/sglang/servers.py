@@ -122,8 +122,7 @@ class Prefill(Server):
 class Decode(Server):
     def __init__(self, log, model, *flags, backend="mooncake_tcp", **options):
         mode = ["--disaggregation-mode=decode", f"--disaggregation-transfer-backend={backend}"]
-        host_pool = "--hicache-ratio=2"  # Left to itself, it needs 10 GiB to spare.
-        super().__init__(log, model, *mode, host_pool, *flags, **options)
+        super().__init__(log, model, *mode, *flags, **options)
 
 
 def generate(prefill, decode, prompt, new_tokens=8, **fields):

@@ -157,12 +157,14 @@ class TestUnequalPages:
         assert_same_tokens(single, successor, decode, [prompt(3500)])
 
 
+# That all-to-all needs CUDA, and a host pool for retractions needs 10 GiB to spare.
+LEAN_DP_DECODE = ("--no-enable-tp-lm-head-all-to-all", "--disaggregation-decode-retraction-backup=cpu_tensor")
 LAYOUTS = {
     "tp 2 to pp 2": (["--tp=2", "--page-size=8"], ["--pp-size=2", "--page-size=1"], "mooncake_tcp"),
     "pp 2 to tp 2, on NIXL": (["--pp-size=2", "--page-size=1"], ["--tp=2", "--page-size=16"], "nixl"),
     "DP attention": (
         ["--tp=2", "--attn-dp-size=2", "--page-size=16", "--load-balance-method=round_robin"],
-        ["--tp=2", "--attn-dp-size=2", "--page-size=16", "--no-enable-tp-lm-head-all-to-all"],  # CUDA only
+        ["--tp=2", "--attn-dp-size=2", "--page-size=16", *LEAN_DP_DECODE],
         "mooncake_tcp",
     ),
 }

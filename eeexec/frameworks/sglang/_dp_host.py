@@ -106,7 +106,7 @@ class Host:
         self.their_modes.update({mode: attn.ForwardMode(code) for code, mode in self.our_modes.items()})
 
         self.tbo = need("sglang", "sglang.srt.batch_overlap.two_batch_overlap")
-        self.elastic = need("sglang", "sglang.srt.elastic_ep.elastic_ep") if self.since_1_0 else None
+        self.elastic: Any = need("sglang", "sglang.srt.elastic_ep.elastic_ep") if self.since_1_0 else None
 
     def coordinates_drafts(self) -> bool:
         return self.since_0_5_23 and self.attn.envs.SGLANG_ENABLE_DP_SPEC_PREFILL_COORDINATION.get()

@@ -163,7 +163,9 @@ def test_a_framework_that_does_not_load_is_said_once(here):
 @pytest.mark.parametrize("interrupt", [False, True])
 def test_a_hang_ends_at_the_deadline_or_at_ctrl_c_and_leaves_no_process(here, interrupt):
     here.install("vllm", "0.35.0", __init__=HANGS)
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job would pass on SIG_IGN.
     process = here.start("--timeout", "100" if interrupt else "5")
+    signal.signal(signal.SIGINT, inherited)
     deadline = time.monotonic() + 60
     while not (here.folder / "pid").exists() and process.poll() is None and time.monotonic() < deadline:
         time.sleep(0.02)

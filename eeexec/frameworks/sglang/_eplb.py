@@ -38,9 +38,8 @@ def install(expert_location: ModuleType) -> None:
         num_nodes: int,
         algorithm: Any,
     ) -> Any:
-        if (
-            algorithm.name not in _KEEPS_GROUPS
-        ):  # Under elastic EP, ranks may be dead or differ on the placement in use.
+        # Under elastic EP, ranks may be dead or differ on the placement in use.
+        if algorithm.name not in _KEEPS_GROUPS:
             log.warning("eeplan leaves the EPLB algorithm %s to SGLang", algorithm.name)
             sizes = (num_physical_experts, num_local_physical_experts, num_groups, num_nodes)
             return theirs(tokens_per_expert, *sizes, algorithm)

@@ -1,6 +1,5 @@
 """The frameworks' own code, read from their published wheels, as oracles and benchmark peers."""
 
-import functools
 import json
 import os
 import subprocess
@@ -16,15 +15,21 @@ VERSIONS = {"vllm-ascend": "0.23.0", "vllm": "0.33.0", "sglang": "0.5.23"}
 PLATFORMS = ("manylinux_2_34_x86_64", "manylinux_2_28_x86_64")
 
 
-@functools.cache
 def versions(name):
     """The versions that interface tests run against: the tested ones, or under `make test-newest` the newest."""
     if not os.environ.get("EEPLAN_NEWEST"):
         return TESTED_WITH[name]
+    variable = f"EEPLAN_NEWEST_{name.replace('-', '_')}"  # for child processes, which may have no network
+    if variable not in os.environ:
+        os.environ[variable] = _newest(name)
+    return (os.environ[variable],)
+
+
+def _newest(name):
     command = [sys.executable, "-m", "pip", "index", "versions", "--json", name]
     if name == "vllm-ascend":  # It follows vLLM with release candidates alone.
         command.append("--pre")
-    return (json.loads(subprocess.run(command, check=True, capture_output=True, timeout=120).stdout)["latest"],)
+    return json.loads(subprocess.run(command, check=True, capture_output=True, timeout=120).stdout)["latest"]
 
 
 def wheel(name, version=None):

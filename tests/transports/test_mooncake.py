@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 
 import numpy as np
 import pytest
@@ -15,7 +16,16 @@ from tests.transports.harness import DIRECT, on_processes, request_on, routes_of
 
 
 def _engine(buffer, *, sending):
-    return TRANSPORTS["mooncake"](Setup(sending, "127.0.0.1", buffer, (kv.Region(buffer.data_ptr(), len(buffer)),), 20))
+    """With so few ports to draw from, Mooncake now and then finds none free, and does not start."""
+    setup = Setup(sending, "127.0.0.1", buffer, (kv.Region(buffer.data_ptr(), len(buffer)),), 20)
+    deadline = time.monotonic() + 70  # A closed socket may keep its port for a minute.
+    while True:
+        try:
+            return TRANSPORTS["mooncake"](setup)
+        except ExecError as error:
+            if "could not start" not in str(error) or time.monotonic() > deadline:
+                raise
+            time.sleep(0.5)
 
 
 @on_processes(1, transports=["mooncake"], cases=[("alone",), ("after its heir has linked",)])

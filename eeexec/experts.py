@@ -63,7 +63,9 @@ class StagedMoves:
     ) -> None:
         instance("plan", plan, MovePlan)
         if instance("group", group, Group).size != len(plan.members):
-            raise PlanError(f"group has {group.size} ranks; pass a group of the members {plan.members}")
+            raise PlanError(
+                f"group has {group.size} ranks", f"pass a group of the members {plan.members}", field="group"
+            )
         self._plan, self._weights, self._group, self._timeout = plan, weights, group, seconds("timeout", timeout)
         self._me, self._in_place = plan.members[group.rank], instance("in_place", in_place, bool)
         self._rounds = plan.rounds
@@ -71,8 +73,9 @@ class StagedMoves:
         self._width = plan.new.slots_per_rank if self._me in plan.new_ranks else None
         if not callable(reload) and (reload is not None or any(move.src is None for move in self._moves)):
             raise PlanError(
-                f"reload={reload!r}, and the plan reloads {len(plan.reloads)} experts; "
-                "pass a function from (layer, expert) to its tensors"
+                f"reload={reload!r}, and the plan reloads {len(plan.reloads)} experts",
+                "pass a function from (layer, expert) to its tensors",
+                field="reload",
             )
         self._reload = reload
         least = plan.old.slots_per_rank if self._me < plan.old.ranks else 1
@@ -152,7 +155,7 @@ class StagedMoves:
             expert = self._reload(move.layer, move.expert) if self._reload else ()
             name, form = f"reload({move.layer}, {move.expert})", self._forms[move.layer]
             if [shape for shape, _ in _form(name, expert)] != [shape for shape, _ in form]:
-                raise PlanError(f"{name} gave {_form(name, expert)}; return tensors like {form}")
+                raise PlanError(f"{name} gave {_form(name, expert)}", f"return tensors like {form}")
             _copy(self._landing(move), expert)
 
     def _posts(self, verb: str, expert: Expert, peer: int) -> list[Call]:
@@ -204,27 +207,27 @@ def _copy(into: Expert, source: Expert) -> None:
 
 def _form(name: str, expert: object) -> list[tuple[tuple[int, ...], torch.dtype]]:
     if not isinstance(expert, tuple | list) or not all(isinstance(t, torch.Tensor) for t in expert):
-        raise PlanError(f"{name}={reprlib.repr(expert)} is not an expert; use a tuple of tensors")
+        raise PlanError(f"{name}={reprlib.repr(expert)} is not an expert", "use a tuple of tensors", field=name)
     return [(tuple(tensor.shape), tensor.dtype) for tensor in expert]
 
 
 def _forms(weights: list[list[Any]], layers: int, slots: int, device: str) -> list[Any]:
     """The shapes and types of an expert's tensors in each layer, once `weights` is found usable."""
     if len(instance("weights", weights, list)) != layers:
-        raise PlanError(f"weights has {len(weights)} layers; pass the plan's {layers}")
+        raise PlanError(f"weights has {len(weights)} layers", f"pass the plan's {layers}", field="weights")
     forms = []
     owners: dict[int, str] = {}
     for layer, experts in enumerate(weights):
         if len(instance(f"weights[{layer}]", experts, list)) < slots:
-            raise PlanError(f"weights[{layer}] has {len(experts)} slots; pass {slots}")
+            raise PlanError(f"weights[{layer}] has {len(experts)} slots", f"pass {slots}", field="weights")
         forms.append(_form(f"weights[{layer}][0]", experts[0]))
         for slot, expert in enumerate(experts):
             name = f"weights[{layer}][{slot}]"
             if _form(name, expert) != forms[-1]:
-                raise PlanError(f"{name} is {_form(name, expert)}; use tensors like slot 0's, {forms[-1]}")
+                raise PlanError(f"{name} is {_form(name, expert)}", f"use tensors like slot 0's, {forms[-1]}")
             for tensor in expert:
                 if not tensor.is_contiguous() or tensor.device.type != device:
-                    raise PlanError(f"{name} is strided or on another device; use contiguous {device} tensors")
+                    raise PlanError(f"{name} is strided or on another device", f"use contiguous {device} tensors")
                 if tensor.numel() and (owner := owners.setdefault(tensor.data_ptr(), name)) != name:
-                    raise PlanError(f"{name} shares memory with {owner}; give each slot its own tensors")
+                    raise PlanError(f"{name} shares memory with {owner}", "give each slot its own tensors")
     return forms

@@ -79,7 +79,7 @@ def _having(field: str, things: Mapping[str, Any] | None, *methods: str) -> dict
     for name, thing in checked.items():
         if not all(callable(getattr(thing, method, None)) for method in methods):
             needs = " and ".join(methods)
-            raise PlanError(f"{field}[{name!r}] is a {type(thing).__name__}; pass an object that has {needs}")
+            raise PlanError(f"{field}[{name!r}] is a {type(thing).__name__}", f"pass an object that has {needs}")
     return checked
 
 

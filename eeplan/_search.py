@@ -49,7 +49,9 @@ class Search(Generic[State, Move]):
         for number, state in enumerate(self.states):  # The list grows as it is read.
             if number >= max_states:
                 raise PlanError(
-                    f"max_states={max_states:,} was passed; raise it, or use fewer faults or a smaller case"
+                    f"max_states={max_states:,} was passed",
+                    "raise it, or use fewer faults or a smaller case",
+                    field="max_states",
                 )
             moves = self._system.moves(state)
             if found := judge(state, moves):

@@ -28,11 +28,13 @@ def whole(name: str, value: Any, low: int = 0, high: int = MAX_INT) -> int:
         try:
             value = operator.index(cast(Any, None) if isinstance(value, bool | np.bool_) else value)
         except TypeError:
-            raise PlanError(f"{name}={reprlib.repr(value)} is not a whole number; use an int, {low} or more") from None
+            raise PlanError(
+                f"{name}={reprlib.repr(value)} is not a whole number", f"use an int, {low} or more", field=name
+            ) from None
     if value < low:
-        raise PlanError(f"{name}={reprlib.repr(value)} is too small; use {low} or more")
+        raise PlanError(f"{name}={reprlib.repr(value)} is too small", f"use {low} or more", field=name)
     if value > high:
-        raise PlanError(f"{name}={reprlib.repr(value)} is past the limit; use {high:,} or less")
+        raise PlanError(f"{name}={reprlib.repr(value)} is past the limit", f"use {high:,} or less", field=name)
     return value  # type: ignore[no-any-return]
 
 
@@ -44,7 +46,11 @@ def within(low: int = 0, high: int = MAX_INT) -> Callable[[Any, Any, Any], None]
 def seconds(name: str, value: Any) -> float:
     """`value` as the length of a wait: at least a millisecond, and never for ever."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or value < 0.001 or not value <= MAX_SECONDS:
-        raise PlanError(f"{name}={reprlib.repr(value)} is not a deadline; give seconds, from 0.001 to {MAX_SECONDS:,}")
+        raise PlanError(
+            f"{name}={reprlib.repr(value)} is not a deadline",
+            f"give seconds, from 0.001 to {MAX_SECONDS:,}",
+            field=name,
+        )
     return float(value)
 
 
@@ -65,13 +71,15 @@ def one_of(name: str, value: Any, choices: Collection[T]) -> T:
     names = [str(choice) for choice in choices]
     close = difflib.get_close_matches(str(value)[:100].lower(), names, 1)
     hint = f"did you mean {close[0]!r}? Use" if close else "use"
-    raise PlanError(f"{name}={reprlib.repr(value)} is not known; {hint} one of: {', '.join(names)}")
+    raise PlanError(f"{name}={reprlib.repr(value)} is not known", f"{hint} one of: {', '.join(names)}", field=name)
 
 
 def instance(name: str, value: object, kind: type[T]) -> T:
     """`value` if it is a `kind`."""
     if not isinstance(value, kind):
-        raise PlanError(f"{name}={reprlib.repr(value)} is a {type(value).__name__}; pass a {kind.__name__}")
+        raise PlanError(
+            f"{name}={reprlib.repr(value)} is a {type(value).__name__}", f"pass a {kind.__name__}", field=name
+        )
     return value
 
 
@@ -83,10 +91,10 @@ def of_type(kind: type) -> Callable[[Any, Any, Any], object]:
 def items(name: str, values: Any, most: int) -> tuple[Any, ...]:
     """`values` as a tuple of at most `most` items. Refuses text, mappings and what cannot be iterated."""
     if isinstance(values, str | bytes | Mapping) or not np.iterable(values):
-        raise PlanError(f"{name}={reprlib.repr(values)} is not a list; pass a list or a tuple")
+        raise PlanError(f"{name}={reprlib.repr(values)} is not a list", "pass a list or a tuple", field=name)
     taken = tuple(itertools.islice(values, most + 1))
     if len(taken) > most:
-        raise PlanError(f"{name} has more than {most:,} items, which is the limit; pass fewer")
+        raise PlanError(f"{name} has more than {most:,} items, which is the limit", "pass fewer", field=name)
     return taken
 
 

@@ -76,7 +76,7 @@ class Wire:
                 self._open(body)
                 continue
             if not hmac.compare_digest(body[-_TAG:], _tag(self._keys[1], self._received, body[:-_TAG])):
-                raise PlanError("the peer does not have our secret; give both ends the same secret=")
+                raise PlanError("the peer does not have our secret", "give both ends the same secret=")
             self._received += 1
             if self._received > 1:
                 yield _message(body[:-_TAG])
@@ -87,9 +87,9 @@ class Wire:
         magic, version, length = _HEADER.unpack_from(self._incoming)
         limit = MAX_BYTES if self._received else _MAX_UNPROVEN
         if magic != _MAGIC:
-            raise PlanError("the peer does not speak eeplan's protocol; check the port")
+            raise PlanError("the peer does not speak eeplan's protocol", "check the port")
         if version != VERSION:
-            raise PlanError(f"format version {version} met version {VERSION}; run one eeplan release on both sides")
+            raise PlanError(f"format version {version} met version {VERSION}", "run one eeplan release on both sides")
         if length > limit:
             raise PlanError(f"a message of {length:,} bytes is past the limit of {limit:,}")
         end = _HEADER.size + length

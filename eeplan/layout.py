@@ -89,12 +89,13 @@ class Layout:
         else:
             valid, rule = _divisors(self.tp) if self.dcp > 1 else [1], f"does not divide tp={self.tp}"
         if self.dcp not in valid:
-            raise PlanError(f"dcp={self.dcp} {rule}; use dcp={nearest(self.dcp, valid)}")
+            raise PlanError(f"dcp={self.dcp} {rule}", f"use dcp={nearest(self.dcp, valid)}", field="dcp")
         if self.layer_split is not None and len(self.layer_split) != self.pp:
             stages = len(self.layer_split)
             raise PlanError(
-                f"layer_split={self.layer_split} has {stages} stages but pp={self.pp}; "
-                f"give {self.pp} layer counts, or use pp={stages}"
+                f"layer_split={self.layer_split} has {stages} stages but pp={self.pp}",
+                f"give {self.pp} layer counts, or use pp={stages}",
+                field="layer_split",
             )
         if self.interleave is None:
             object.__setattr__(self, "interleave", self._usual_interleave())
@@ -125,7 +126,9 @@ class Layout:
         """The layers of each pipeline stage. Draft layers sit on the last."""
         if self.pp > model.layers:
             raise PlanError(
-                f"pp={self.pp} is more than the model's {model.layers} layers; use pp={model.layers} or less"
+                f"pp={self.pp} is more than the model's {model.layers} layers",
+                f"use pp={model.layers} or less",
+                field="pp",
             )
         each, spare = divmod(model.layers, self.pp)
         end = self.pp if self.convention == "sglang" else self.pp - 1  # vLLM spares the last stage
@@ -134,8 +137,10 @@ class Layout:
         if sum(split) != model.layers:
             last = model.layers - sum(split[:-1])
             raise PlanError(
-                f"layer_split={split} adds up to {sum(split)}, but the model has {model.layers} layers "
-                f"(draft layers are not counted); use {(*split[:-1], last) if last > 0 else even}"
+                f"layer_split={split} adds up to {sum(split)}, but the model has {model.layers} layers (draft layers "
+                "are not counted)",
+                f"use {(*split[:-1], last) if last > 0 else even}",
+                field="layer_split",
             )
         bounds = [0, *itertools.accumulate(split[:-1]), model.layers + model.draft_layers]
         return tuple(itertools.starmap(range, itertools.pairwise(bounds)))
@@ -144,8 +149,9 @@ class Layout:
         """For each cache group, what each rank holds. Refuses a layout that cannot hold `model`."""
         if instance("model", model, Model).unmodelled:
             raise PlanError(
-                f"{model.name} has {model.unmodelled}, which eeplan does not model; "
-                "describe its caches yourself with eeplan.CacheGroup"
+                f"{model.name} has {model.unmodelled}, which eeplan does not model",
+                "describe its caches yourself with eeplan.CacheGroup",
+                field="model",
             )
         if not isinstance(self.block_size, int):
             for name, _ in self.block_size:
@@ -161,16 +167,19 @@ class Layout:
                 fits = [n for n in range(1, 2 * self.tp + 1) if all(self._fits(g, n, 1) for g in groups)]
                 if self.convention != "sglang" or not self._fits(group, self.tp, self.dcp):
                     raise PlanError(
-                        f"tp={self.tp} neither divides the {group.heads} KV heads of cache group {group.name!r} "
-                        f"nor is a multiple of them; use tp={nearest(self.tp, fits)}"
+                        f"tp={self.tp} neither divides the {group.heads} KV heads of cache group {group.name!r} nor "
+                        "is a multiple of them",
+                        f"use tp={nearest(self.tp, fits)}",
+                        field="tp",
                     )
             if not self._fits(group, self.tp, self.dcp):
                 options = _divisors(self.tp * (self.pcp if self.convention == "vllm" else 1))
                 fits = [n for n in options if all(self._fits(g, self.tp, n) for g in groups)]
                 raise PlanError(
-                    f"dcp={self.dcp} does not divide the {max(1, self.tp // group.heads)} copies that "
-                    f"tp={self.tp} makes of each of {group.heads} KV heads; use dcp={nearest(self.dcp, fits)}, "
-                    f"or tp={group.heads * self.dcp}"
+                    f"dcp={self.dcp} does not divide the {max(1, self.tp // group.heads)} copies that tp={self.tp} "
+                    f"makes of each of {group.heads} KV heads",
+                    f"use dcp={nearest(self.dcp, fits)}, or tp={group.heads * self.dcp}",
+                    field="dcp",
                 )
 
     def _fits(self, group: CacheGroup, tp: int, dcp: int) -> bool:
@@ -187,7 +196,9 @@ class Layout:
         sizes = dict(self.block_size)
         if size := sizes.get(group.name) or sizes.get(group.follows or ""):
             return size
-        raise PlanError(f"block_size={sizes} has no entry for cache group {group.name!r}; add one")
+        raise PlanError(
+            f"block_size={sizes} has no entry for cache group {group.name!r}", "add one", field="block_size"
+        )
 
     def _shards(self, group: CacheGroup, stages: tuple[range, ...]) -> Iterable[Shard]:
         state = group.kind == "state"

@@ -54,7 +54,7 @@ _TABLES = ("src_blocks", "dst_blocks")
 def dumps(value: object) -> str:
     """A `Model`, `Layout`, `kv.Routes`, `kv.Transfer`, `kv.Extent`, `kv.Memory` or `experts.Placement` as JSON."""
     if type(value) not in _TYPES.values():
-        raise PlanError(f"a {type(value).__name__} cannot be stored; store one of: {', '.join(_TYPES)}")
+        raise PlanError(f"a {type(value).__name__} cannot be stored", f"store one of: {', '.join(_TYPES)}")
     document = {"format": "eeplan", "version": VERSION, "type": type(value).__name__, "value": value}
     return json.dumps(document, default=_plain)
 
@@ -75,22 +75,30 @@ def _plain(value: Any) -> Any:
 def loads(text: str | bytes) -> Any:
     """The value that `dumps` stored, in this release or an earlier one."""
     if not isinstance(text, str | bytes) or len(text) > _MAX_CHARACTERS:
-        raise PlanError(f"loads takes JSON text of at most {_MAX_CHARACTERS:,} characters; pass what dumps returned")
+        raise PlanError(
+            f"loads takes JSON text of at most {_MAX_CHARACTERS:,} characters",
+            "pass what dumps returned",
+            field="loads",
+        )
     try:
         document = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
     except (ValueError, RecursionError) as error:
-        raise PlanError(f"the text is not JSON ({error}); pass what dumps returned") from None
+        raise PlanError(f"the text is not JSON ({error})", "pass what dumps returned") from None
     if not isinstance(document, dict) or document.get("format") != "eeplan":
-        raise PlanError('the JSON has no "format": "eeplan"; pass what dumps returned')
+        raise PlanError('the JSON has no "format": "eeplan"', "pass what dumps returned")
     if (version := whole("version", document.get("version"), 1)) > VERSION:
-        raise PlanError(f"version={version} comes from a newer release, and this one reads {VERSION}; upgrade eeplan")
+        raise PlanError(
+            f"version={version} comes from a newer release, and this one reads {VERSION}",
+            "upgrade eeplan",
+            field="version",
+        )
     return _build("value", document.get("value"), _TYPES[one_of("type", document.get("type"), _TYPES)])
 
 
 def _object(name: str, data: Any, keys: list[str]) -> dict[str, Any]:
     if odd := sorted(set(keys) ^ set(instance(name, data, dict))):
         raise PlanError(
-            f"{name} {'lacks' if odd[0] in keys else 'has the unknown key'} {odd[0]!r}; give {', '.join(keys)}"
+            f"{name} {'lacks' if odd[0] in keys else 'has the unknown key'} {odd[0]!r}", f"give {', '.join(keys)}"
         )
     return dict(data)
 

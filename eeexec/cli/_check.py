@@ -48,16 +48,16 @@ def _text(name: str) -> str:
         with open(0 if name == "-" else os.path.expanduser(name), "rb", closefd=name != "-") as file:
             data = file.read(MAX_TEXT + 1)
     except OSError as error:
-        raise PlanError(f"cannot read {name} ({error.strerror}); pass a launch script") from None
+        raise PlanError(f"cannot read {name} ({error.strerror})", "pass a launch script") from None
     if len(data) > MAX_TEXT:
-        raise PlanError(f"{name} is past the limit of {MAX_TEXT // 1024} KiB; pass only the launch commands")
+        raise PlanError(f"{name} is past the limit of {MAX_TEXT // 1024} KiB", "pass only the launch commands")
     return data.decode(next((codec for mark, codec in _MARKS.items() if data.startswith(mark)), "utf-8"), "replace")
 
 
 def _variable(text: str) -> tuple[str, str]:
     name, equals, value = text.removeprefix("$").partition("=")
     if not equals or not name.replace("_", "x").isalnum():
-        raise PlanError(f"--set {text!r} is not NAME=VALUE; write, for instance, --set TP=8")
+        raise PlanError(f"--set {text!r} is not NAME=VALUE", "write, for instance, --set TP=8", field="--set")
     return name, value
 
 

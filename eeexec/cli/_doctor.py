@@ -41,7 +41,11 @@ def _count(findings: list[Finding], status: str) -> str:
 
 def run(args: argparse.Namespace) -> int:
     if not 0 < args.timeout <= _LONGEST_TIMEOUT:
-        raise PlanError(f"--timeout {args.timeout:g} is no deadline; pass seconds above 0, up to {_LONGEST_TIMEOUT}")
+        raise PlanError(
+            f"--timeout {args.timeout:g} is no deadline",
+            f"pass seconds above 0, up to {_LONGEST_TIMEOUT}",
+            field="--timeout",
+        )
     findings = []
     for finding in itertools.chain(
         _findings.variable(),

@@ -45,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
             raise PlanError("give --from and --to for a resize, or --kv and perhaps --copy for a KV exchange")
         return _resize(args)
     if args.start is not None or args.to or args.minimum != 1 or args.warm_in_pause or args.move_in_pause:
-        raise PlanError("--from, --to, --minimum and the pauses belong to a resize; leave them out with --kv")
+        raise PlanError("--from, --to, --minimum and the pauses belong to a resize", "leave them out with --kv")
     return _exchange(args)
 
 

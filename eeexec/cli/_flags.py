@@ -41,9 +41,9 @@ def _layout(flag: str, text: str) -> Layout:
             key, equals, value = pair.partition("=")
             key, _, group = key.replace("-", "_").partition(".")
             if not equals or (group and key != "block_size"):
-                raise PlanError(f"{pair!r} is not KEY=VALUE; write, for instance, tp=8,dcp=2")
+                raise PlanError(f"{pair!r} is not KEY=VALUE", "write, for instance, tp=8,dcp=2")
             if group in by_group or (one_of("key", key, attrs.fields_dict(Layout)) in fields and not group):
-                raise PlanError(f"{key} is given twice; keep one")
+                raise PlanError(f"{key} is given twice", "keep one")
             if group:
                 by_group[group] = _number(value)
             elif key == "layer_split":
@@ -51,10 +51,14 @@ def _layout(flag: str, text: str) -> Layout:
             else:
                 fields[key] = _number(value)
         if by_group and fields.setdefault("block_size", by_group) is not by_group:
-            raise PlanError("block_size is given both alone and by group; give block_size.GROUP for every group")
+            raise PlanError(
+                "block_size is given both alone and by group",
+                "give block_size.GROUP for every group",
+                field="block_size",
+            )
         return Layout(**fields)
     except PlanError as error:
-        raise PlanError(f"{flag}: {error}") from None
+        raise error.within(flag) from None
 
 
 def read(args: argparse.Namespace) -> tuple[kv.Routes, range]:

@@ -51,7 +51,9 @@ class Rehearsal:
 
     def run(self) -> Result:
         if self.device != "cpu" and not (hasattr(torch, self.device) and getattr(torch, self.device).is_available()):
-            raise PlanError(f"--device={self.device}, but torch finds no such device; use --device cpu")
+            raise PlanError(
+                f"--device={self.device}, but torch finds no such device", "use --device cpu", field="--device"
+            )
         if "RANK" in os.environ and "MASTER_ADDR" in os.environ:
             return self._under_torchrun()
         need = sum(self._cache_bytes(side) for side in (self.routes.prefill, self.routes.decode))
@@ -59,7 +61,8 @@ class Rehearsal:
         if self.size > _MAX_LOCAL_RANKS or (need > room and self.device == "cpu"):
             raise PlanError(
                 f"{self.size} ranks with {format_bytes(need)} of cache are too much for one machine (at most "
-                f"{_MAX_LOCAL_RANKS} ranks and {format_bytes(room)}); use fewer ranks or --tokens, or use torchrun"
+                f"{_MAX_LOCAL_RANKS} ranks and {format_bytes(room)})",
+                "use fewer ranks or --tokens, or use torchrun",
             )
         (result, *_) = local.run(self._locally, self.size, timeout=5 * self.timeout)
         return Result(*result or ())
@@ -71,7 +74,9 @@ class Rehearsal:
 
     def _under_torchrun(self) -> Result:
         if (given := os.environ.get("WORLD_SIZE")) != str(self.size):
-            raise PlanError(f"torchrun started {given} ranks, but the two layouts have {self.size}; start {self.size}")
+            raise PlanError(
+                f"torchrun started {given} ranks, but the two layouts have {self.size}", f"start {self.size}"
+            )
         store, rank, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=self.timeout)))
         with socket.socket(type=socket.SOCK_DGRAM) as probe:  # sends nothing; finds the address that faces the master
             probe.connect((os.environ["MASTER_ADDR"], 1))

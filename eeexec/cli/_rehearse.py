@@ -29,9 +29,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     routes, tokens = _flags.read(args)
     if seconds("--timeout", args.timeout) > 86_400:
-        raise PlanError(f"--timeout={args.timeout:g} is more than a day; use 86400 or less")
+        raise PlanError(f"--timeout={args.timeout:g} is more than a day", "use 86400 or less", field="--timeout")
     if importlib.util.find_spec("torch") is None:
-        raise PlanError("rehearsing needs torch; install eeplan with its exec extra, or: pip install 'torch>=2.11'")
+        raise PlanError("rehearsing needs torch", "install eeplan with its exec extra, or: pip install 'torch>=2.11'")
     from eeexec.cli._rehearsal import Rehearsal
 
     rehearsal = Rehearsal(routes, tokens, args.request_key, args.transport, args.device, args.timeout)

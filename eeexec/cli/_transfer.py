@@ -24,13 +24,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _plot(transfer: kv.Transfer, path: Path) -> None:
     if path.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise PlanError(f"--plot {path} names no picture format; end the file's name in .png, .svg or .pdf")
+        raise PlanError(
+            f"--plot {path} names no picture format", "end the file's name in .png, .svg or .pdf", field="--plot"
+        )
     try:
         transfer.figure().savefig(os.path.expanduser(path), dpi=150)
     except ImportError as error:
         raise PlanError(f"--plot: {error}") from None
     except OSError as error:
-        raise PlanError(f"--plot: cannot write {path} ({error.strerror}); name a file in a writable folder") from None
+        raise PlanError(
+            f"--plot: cannot write {path} ({error.strerror})", "name a file in a writable folder", field="--plot"
+        ) from None
 
 
 def run(args: argparse.Namespace) -> int:

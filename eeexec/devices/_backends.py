@@ -94,7 +94,11 @@ class _Accelerator:
         count = api.device_count() if api.is_available() else 0
         if (index or 0) >= count:
             spelled = kind if index is None else f"{kind}:{index}"
-            raise PlanError(f"device={spelled!r} is not among this host's {count} {kind} devices; 'cpu' always works")
+            raise PlanError(
+                f"device={spelled!r} is not among this host's {count} {kind} devices",
+                "'cpu' always works",
+                field="device",
+            )
         self._kind, self._api, self._graph = kind, api, graph
         self._index: int = api.current_device() if index is None else index
 

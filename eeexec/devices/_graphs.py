@@ -45,7 +45,9 @@ class Graphs:
         workspaces = {bucket: self._inputs(bucket) for bucket in reversed(self.buckets)}
         for bucket, tensors in workspaces.items():
             if not (isinstance(tensors, Sequence) and all(_rows(t) == bucket for t in tensors)):
-                raise PlanError(f"inputs({bucket}) must return a tuple of tensors, each with {bucket} rows")
+                raise PlanError(
+                    f"inputs({bucket}) must return a tuple of tensors, each with {bucket} rows", field="inputs"
+                )
         replays = self._device.capture([partial(self._forward, *tensors) for tensors in workspaces.values()])
         self._workspaces, self._replays = workspaces, dict(zip(workspaces, replays, strict=True))
 
@@ -62,7 +64,9 @@ class Graphs:
         rows = min(_rows(tensors[0]), bucket) if tensors else bucket
         wanted = [(rows, *static.shape[1:]) for static in statics]
         if shapes != wanted:
-            raise PlanError(f"tensors of shapes {shapes} do not fit bucket {bucket}; {wanted} would")
+            raise PlanError(
+                f"tensors of shapes {shapes} do not fit bucket {bucket}", f"{wanted} would", field="tensors"
+            )
         for static, tensor in zip(statics, tensors, strict=True):
             static[:rows].copy_(tensor)
             if rows < bucket:

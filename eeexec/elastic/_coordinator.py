@@ -28,13 +28,17 @@ class CoordinatorDriver(Driver[elastic.Coordinator]):
         deadlines: elastic.Deadlines | None = None,
     ) -> None:
         if world is not None and (instance("world", world, elastic.World).epoch or not world.members):
-            raise PlanError(f"world has epoch {world.epoch} and {world.size} members; make it with World.of")
+            raise PlanError(
+                f"world has epoch {world.epoch} and {world.size} members", "make it with World.of", field="world"
+            )
         self._notices: list[elastic.Notice] = []
         super().__init__(elastic.Coordinator(), host, port, deadlines)
         try:
             deadline = time.monotonic() + self.deadlines.store
             if world and not found(connect_store(host, port, self.deadlines.store), world):
-                raise PlanError("world differs from the one in the store; leave it out to take that one over")
+                raise PlanError(
+                    "world differs from the one in the store", "leave it out to take that one over", field="world"
+                )
             while self.state.ledger is None:
                 if time.monotonic() > deadline:
                     raise PeerError(f"found no cluster at {host}:{port}; pass world= to found one")

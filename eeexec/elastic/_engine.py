@@ -57,10 +57,12 @@ class EngineDriver(Driver[elastic.Engine]):
     ) -> None:
         for name in ("stage", "kv_memory", "warm_up", "switch", "counters", "sleeper"):
             if not hasattr(hooks, name):
-                raise PlanError(f"hooks is a {type(hooks).__name__} without {name}; see eeexec.elastic.Hooks")
+                raise PlanError(
+                    f"hooks is a {type(hooks).__name__} without {name}", "see eeexec.elastic.Hooks", field="hooks"
+                )
         wanted = {"ep": "cpu"} if groups is None else groups
         if not isinstance(wanted, Mapping) or not wanted:
-            raise PlanError(f"groups={groups!r} names no group; pass a mapping such as {{'ep': 'cpu'}}")
+            raise PlanError(f"groups={groups!r} names no group", "pass a mapping such as {'ep': 'cpu'}", field="groups")
         self._devices = {instance("groups", name, str): _indexed(device) for name, device in wanted.items()}
         self._hooks = hooks
         self._attempt: Attempt | None = None

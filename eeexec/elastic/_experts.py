@@ -33,7 +33,9 @@ class Experts:
         timeout: float = 600.0,
     ) -> None:
         if not callable(reload):
-            raise PlanError(f"reload={reload!r} is not a function; pass one from (layer, expert) to its tensors")
+            raise PlanError(
+                f"reload={reload!r} is not a function", "pass one from (layer, expert) to its tensors", field="reload"
+            )
         self.weights = instance("weights", weights, list)
         self.placement = None if placement is None else instance("placement", placement, experts.Placement)
         self._reload, self._groups, self._in_place, self._timeout = reload, groups, in_place, timeout
@@ -46,10 +48,14 @@ class Experts:
         before, layers = instance("resize", resize, elastic.Resize).before, len(self.weights)
         counts = torch.tensor(np.asarray(loads), dtype=torch.float32, device=bridge.device)
         if counts.shape != (layers, before.experts):
-            raise PlanError(f"loads has shape {tuple(counts.shape)}; pass ({layers}, {before.experts})")
+            raise PlanError(
+                f"loads has shape {tuple(counts.shape)}", f"pass ({layers}, {before.experts})", field="loads"
+            )
         shape = layers, before.size * before.tp, before.slots_per_rank
         if (bridge.rank == 0 and self.placement is None) or (self.placement and self.placement.slots.shape != shape):
-            raise PlanError(f"placement does not describe the world that serves; pass one of shape {shape}")
+            raise PlanError(
+                "placement does not describe the world that serves", f"pass one of shape {shape}", field="placement"
+            )
         slots = torch.tensor(
             self.placement.slots if self.placement else np.zeros(shape, np.int64), device=bridge.device
         )

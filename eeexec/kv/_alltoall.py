@@ -21,8 +21,8 @@ def gather_heads(tensor: torch.Tensor, group: Group | dist.ProcessGroup, *, time
     size = ranks.size()
     if tensor.dim() < 2 or len(tensor) % size:
         raise PlanError(
-            f"a tensor of shape {tuple(tensor.shape)} cannot be dealt to {size} ranks; "
-            f"pass [tokens, heads, ...] with the tokens padded to a multiple of {size}"
+            f"a tensor of shape {tuple(tensor.shape)} cannot be dealt to {size} ranks",
+            f"pass [tokens, heads, ...] with the tokens padded to a multiple of {size}",
         )
     if size == 1:
         return tensor

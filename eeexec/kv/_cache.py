@@ -35,7 +35,11 @@ class Cache:
         self.model, self.layout, self.rank = model, layout, rank
         self._shards = _shards(model, layout, rank)
         if not isinstance(tensors, Mapping):
-            raise PlanError(f"tensors={reprlib.repr(tensors)} is not a mapping; pass {{layer number: (key, value)}}")
+            raise PlanError(
+                f"tensors={reprlib.repr(tensors)} is not a mapping",
+                "pass {layer number: (key, value)}",
+                field="tensors",
+            )
         self.tensors: dict[tuple[str, int], tuple[torch.Tensor, ...]] = {}
         for key, given in tensors.items():
             parts = (given,) if isinstance(given, torch.Tensor) else items(f"tensors[{key!r}]", given, 64)
@@ -43,11 +47,15 @@ class Cache:
         for name, shard in self._shards.items():
             if missing := [n for n in shard.layers if n < model.layers and (name, n) not in self.tensors]:
                 raise PlanError(
-                    f"tensors lacks {name!r} layers {format_ranges(missing)}, which rank {rank} holds; add them"
+                    f"tensors lacks {name!r} layers {format_ranges(missing)}, which rank {rank} holds",
+                    "add them",
+                    field="tensors",
                 )
         devices = {tensor.device for parts in self.tensors.values() for tensor in parts}
         if len(devices) > 1:
-            raise PlanError(f"tensors lie on {sorted(map(str, devices))}; keep one rank's cache on one device")
+            raise PlanError(
+                f"tensors lie on {sorted(map(str, devices))}", "keep one rank's cache on one device", field="tensors"
+            )
         self.device = devices.pop() if devices else torch.device("cpu")
         self._arenas = Arenas([t.untyped_storage() for parts in self.tensors.values() for t in parts], self.device)
         self.memory = kv.Memory(
@@ -96,7 +104,9 @@ class Cache:
                 return name, int(layer)
         held = "; ".join(f"{name!r} layers {format_ranges(shard.layers)}" for name, shard in self._shards.items())
         raise PlanError(
-            f"tensors has the key {key!r}, but rank {self.rank} holds {held}; use the model's layer numbers"
+            f"tensors has the key {key!r}, but rank {self.rank} holds {held}",
+            "use the model's layer numbers",
+            field="tensors",
         )
 
     def extents(self) -> list[kv.Extent]:
@@ -122,8 +132,9 @@ class Cache:
         usable = buffer.dtype == torch.uint8 and buffer.stride() == (1,) and buffer.device == self.device
         if not usable or len(buffer) < leg.total_bytes or buffer.storage_offset() % 16:
             raise PlanError(
-                f"buffer cannot stage {leg}; pass a flat uint8 tensor on {self.device}, 16-byte aligned, "
-                f"of {leg.total_bytes:,} bytes or more"
+                f"buffer cannot stage {leg}",
+                f"pass a flat uint8 tensor on {self.device}, 16-byte aligned, of {leg.total_bytes:,} bytes or more",
+                field="buffer",
             )
         slots = leg.src_slots if side == "src" else leg.dst_slots
         return plan_rows(leg, slots, self.memory, tuple(part.nbytes for part in self.model.group(leg.group).parts))

@@ -162,7 +162,7 @@ class Receiver(_End):
         holding = self._driver.machine.profile.holding
         assignment = assign(instance("transfer", transfer, kv.Transfer), holding, "dst")
         if fetch and 1.5 * (size := len(_wire.dumps(transfer))) > _wire.MAX_BYTES:
-            raise PlanError(f"the transfer takes {size:,} characters, too many for one fetch; fetch it in chunks")
+            raise PlanError(f"the transfer takes {size:,} characters, too many for one fetch", "fetch it in chunks")
         ask = partial(p.Asked, name=_name(name), timeout=self._timeout(timeout), assignment=assignment, fetch=fetch)
         # Telling a sender that nobody reads it is a use apart, so that the caller never waits for it.
         unread = unread_senders(transfer, holding.rank) if fetch and not keep else []
@@ -197,13 +197,19 @@ def _plan(
 
 def _name(name: Any) -> str:
     if not isinstance(name, str) or not 0 < len(name) <= p.MAX_NAME:
-        raise PlanError(f"name={reprlib.repr(name)} cannot name a request; use a str of 1 to {p.MAX_NAME} characters")
+        raise PlanError(
+            f"name={reprlib.repr(name)} cannot name a request",
+            f"use a str of 1 to {p.MAX_NAME} characters",
+            field="name",
+        )
     return name
 
 
 def _host(name: str, host: Any) -> str:
     if not isinstance(host, str) or host.strip() in ("", "0.0.0.0", "::") or not host.isprintable():
-        raise PlanError(f"{name}={reprlib.repr(host)} is not one host; give an address that peers can reach")
+        raise PlanError(
+            f"{name}={reprlib.repr(host)} is not one host", "give an address that peers can reach", field=name
+        )
     return host
 
 
@@ -211,13 +217,19 @@ def _key(secret: Any) -> bytes:
     if secret is None:
         return b""
     if not isinstance(secret, str | bytes) or not secret:
-        raise PlanError("secret is empty or not text; pass a str or bytes that is hard to guess, or None for no secret")
+        raise PlanError(
+            "secret is empty or not text",
+            "pass a str or bytes that is hard to guess, or None for no secret",
+            field="secret",
+        )
     return b"secret " + (secret.encode(errors="surrogatepass") if isinstance(secret, str) else secret)
 
 
 def _all_addresses(senders: Any) -> tuple[tuple[int, kv.Endpoint], ...]:
     if not isinstance(senders, Sequence | Mapping):
-        raise PlanError(f"senders={reprlib.repr(senders)} has no addresses; pass a list or a dict of them")
+        raise PlanError(
+            f"senders={reprlib.repr(senders)} has no addresses", "pass a list or a dict of them", field="senders"
+        )
     ranks = senders if isinstance(senders, Mapping) else range(len(senders))
     return _addresses(senders, [whole("senders' rank", rank) for rank in ranks])
 
@@ -229,8 +241,9 @@ def _addresses(senders: Any, ranks: Iterable[int]) -> tuple[tuple[int, kv.Endpoi
             host, port = senders[rank]
         except (LookupError, TypeError, ValueError):
             raise PlanError(
-                f"senders={reprlib.repr(senders)} has no (host, port) for prefill rank {rank}; "
-                "give each rank's Sender.address, in a list or a dict"
+                f"senders={reprlib.repr(senders)} has no (host, port) for prefill rank {rank}",
+                "give each rank's Sender.address, in a list or a dict",
+                field="senders",
             ) from None
         name = f"senders[{rank}]'s"
         found.append((rank, kv.Endpoint(_host(f"{name} host", host), whole(f"{name} port", port, 1, 65_535))))

@@ -34,20 +34,21 @@ def byte_views(where: str, group: CacheGroup, shard: Shard, tensors: Sequence[to
         tensor = given.unsqueeze(2) if given.dim() == 3 and heads == 1 else given
         if tensor.dim() < 3 or not tensor.numel() or tensor.shape[2] != heads or block_size % tensor.shape[1]:
             raise PlanError(
-                f"{where} has shape {tuple(given.shape)}; view it as [blocks, {block_size} tokens or a divisor "
-                f"of that, {heads} heads, ...], for instance with .transpose(1, 2)"
+                f"{where} has shape {tuple(given.shape)}",
+                f"view it as [blocks, {block_size} tokens or a divisor of that, {heads} heads, ...], for instance "
+                "with .transpose(1, 2)",
             )
         dtypes = {part.dtype for part in group.parts}
         if tensor.dtype != torch.uint8 and str(tensor.dtype).removeprefix("torch.") not in dtypes:
             raise PlanError(
-                f"{where} is {tensor.dtype}, but the model caches {' and '.join(sorted(dtypes))}; "
-                "pass dtype= to the Model"
+                f"{where} is {tensor.dtype}, but the model caches {' and '.join(sorted(dtypes))}",
+                "pass dtype= to the Model",
             )
         views += _as_bytes(tensor)
     if (found := sum(view.shape[3] for view in views)) != group.cell_bytes:
         parts = ", ".join(f"{part.name} ({part.size} x {part.dtype})" for part in group.parts)
         raise PlanError(
-            f"{where} has {found} bytes for each token and head, not {group.cell_bytes}; pass tensors for {parts}"
+            f"{where} has {found} bytes for each token and head, not {group.cell_bytes}", f"pass tensors for {parts}"
         )
     return views
 
@@ -62,8 +63,9 @@ def split_conv(conv: torch.Tensor, channels: Sequence[int], heads: Sequence[int]
     pairs = [(whole("channels", c, 1), whole("heads", h, 1)) for c, h in zip(channels, heads, strict=False)]
     if conv.dim() != 3 or sum(channels) != conv.shape[1] or len(channels) != len(heads) or any(c % h for c, h in pairs):
         raise PlanError(
-            f"channels={channels} and heads={heads} do not split a tensor of shape {tuple(conv.shape)}; "
-            "give counts that add up to its axis 1, each a multiple of its heads"
+            f"channels={channels} and heads={heads} do not split a tensor of shape {tuple(conv.shape)}",
+            "give counts that add up to its axis 1, each a multiple of its heads",
+            field="channels",
         )
     views = [
         torch.unflatten(part, 1, (h, -1)).unsqueeze(1)

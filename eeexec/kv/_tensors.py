@@ -22,7 +22,7 @@ def align(tensor: torch.Tensor, alignment: int) -> torch.Tensor:
     skip, odd = divmod(kv.align_up(tensor.data_ptr(), alignment) - tensor.data_ptr(), tensor.element_size())
     if tensor.stride() != (1,) or odd or skip > len(tensor):
         raise PlanError(
-            f"no element of a {tensor.dtype} tensor of shape {tuple(tensor.shape)} starts at alignment={alignment}; "
-            f"pass a flat, contiguous tensor with {alignment} bytes to spare"
+            f"no element of a {tensor.dtype} tensor of shape {tuple(tensor.shape)} starts at alignment={alignment}",
+            f"pass a flat, contiguous tensor with {alignment} bytes to spare",
         )
     return tensor[skip:]

@@ -22,7 +22,9 @@ class MaskBuffer:
 
     def __init__(self, tensor: torch.Tensor) -> None:
         if instance("tensor", tensor, torch.Tensor).dtype != torch.bool or tensor.ndim != 1:
-            raise PlanError(f"tensor is {tensor.dtype} of shape {tuple(tensor.shape)}; pass a 1-D torch.bool one")
+            raise PlanError(
+                f"tensor is {tensor.dtype} of shape {tuple(tensor.shape)}", "pass a 1-D torch.bool one", field="tensor"
+            )
         self.tensor = tensor
         self.size = len(tensor)
         self._array = tensor.numpy() if tensor.is_cpu else None  # numpy writes faster
@@ -35,7 +37,11 @@ class MaskBuffer:
         real = instance("plan", plan, ForwardPlan).real_tokens
         padded = plan.padded_tokens
         if padded > self.size:
-            raise PlanError(f"padded_tokens={padded} overflows a buffer of {self.size}; allocate config.mask_size")
+            raise PlanError(
+                f"padded_tokens={padded} overflows a buffer of {self.size}",
+                "allocate config.mask_size",
+                field="padded_tokens",
+            )
         mask = self._first(padded)
         if self._array is not None:
             self._array[:real] = True

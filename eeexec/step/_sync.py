@@ -57,7 +57,9 @@ class DPSync:
                 self._host = torch.zeros(sum(sizes), dtype=torch.int64, device="cpu", pin_memory=device != "cpu")
                 self._wire = self._host.to(device)
             except (RuntimeError, AssertionError) as error:
-                raise PlanError(f"device={device!r} cannot hold the rows here; use one that this torch has") from error
+                raise PlanError(
+                    f"device={device!r} cannot hold the rows here", "use one that this torch has", field="device"
+                ) from error
             self._rows, self._live, self._row = torch.split(self._wire, sizes)
             self._slots = list(self._rows.view(ranks, width))
             rows, live, row = torch.split(self._host, sizes)
@@ -83,7 +85,9 @@ class DPSync:
             flags_on_device = not live.is_cpu
             live = live if flags_on_device else self._view_of(live)
         if live is not None and operator.length_hint(live) != config.ranks:
-            raise PlanError(f"live={reprlib.repr(live)} is not a flag for each rank; pass {config.ranks} of them")
+            raise PlanError(
+                f"live={reprlib.repr(live)} is not a flag for each rank", f"pass {config.ranks} of them", field="live"
+            )
 
         on_device = self._wire is not self._host
         if collective == "all_reduce":

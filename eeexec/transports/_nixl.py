@@ -32,7 +32,9 @@ class Nixl:
     def __init__(self, setup: Setup) -> None:
         device = setup.staging.device
         if device.type not in ("cpu", "cuda"):
-            raise PlanError(f"transport='nixl' cannot reach a cache on {device}; use 'mooncake' or 'torch'")
+            raise PlanError(
+                f"transport='nixl' cannot reach a cache on {device}", "use 'mooncake' or 'torch'", field="transport"
+            )
         self.api = api = library("nixl", _INSTALL)
         self.sending, self.timeout = setup.sending, setup.timeout
         self.place = device.type == "cuda", device.index or 0

@@ -60,7 +60,11 @@ class Instance(NamedTuple):
         """The transfer of `tokens` from the offer's blocks into this instance's."""
         needed = max(place.table for place in self.places) + 1
         if len(offer.blocks) < needed:
-            raise PlanError(f"remote_block_ids has {len(offer.blocks)} tables, not {needed}; pass it on unchanged")
+            raise PlanError(
+                f"remote_block_ids has {len(offer.blocks)} tables, not {needed}",
+                "pass it on unchanged",
+                field="remote_block_ids",
+            )
         if tokens and tokens.stop != offer.tokens and not self.rewinds:
             raise PlanError(f"a window or a state fits the offer's {offer.tokens} tokens, not {tokens.stop}")
         routes = _routes(self.model, offer.layout, self.layout)

@@ -79,7 +79,11 @@ class Offer(NamedTuple):
         """With a `secret`, only an offer that an instance with the same secret made, unchanged."""
         ours = params.get("eeplan")
         if not isinstance(ours, dict):
-            raise PlanError(f"eeplan={reprlib.repr(ours)} is not an offer; pass on all that an EeplanConnector returns")
+            raise PlanError(
+                f"eeplan={reprlib.repr(ours)} is not an offer",
+                "pass on all that an EeplanConnector returns",
+                field="eeplan",
+            )
         one_of("eeplan.version", ours.get("version"), [_VERSION])
         extent = ours if is_beside_another(params) else params
         offer = cls(
@@ -95,12 +99,12 @@ class Offer(NamedTuple):
         )
         if len(offer.senders) != offer.layout.ranks:
             raise PlanError(
-                f"eeplan.senders has {len(offer.senders)} addresses; give {offer.layout.ranks}, one for each rank"
+                f"eeplan.senders has {len(offer.senders)} addresses", f"give {offer.layout.ranks}, one for each rank"
             )
         if secret is None:
             return offer
         if not hmac.compare_digest(ascii(ours.get("signature")), ascii(offer._signature(secret))):
-            raise PlanError("eeplan.signature is wrong or missing; give both sides one secret, and change no offer")
+            raise PlanError("eeplan.signature is wrong or missing", "give both sides one secret, and change no offer")
         return offer
 
     def _signature(self, secret: str) -> str:
@@ -117,7 +121,7 @@ def is_beside_another(params: dict[str, Any]) -> bool:
 
 def _text(name: str, value: Any, letters: str, most: int) -> str:
     if not isinstance(value, str) or not re.fullmatch(f"{letters}{{1,{most}}}", value, re.ASCII):
-        raise PlanError(f"eeplan.{name}={reprlib.repr(value)} is not what prefill returned; pass that on unchanged")
+        raise PlanError(f"eeplan.{name}={reprlib.repr(value)} is not what prefill returned", "pass that on unchanged")
     return value
 
 
@@ -130,7 +134,7 @@ def _number(name: str, value: Any, least: int = 0, most: int = 2**31) -> int:
 
 def _pair(name: str, value: Any) -> tuple[Any, Any]:
     if not isinstance(value, list | tuple) or len(value) != 2:
-        raise PlanError(f"eeplan.{name} has {reprlib.repr(value)}, which is not a pair; pass the offer on unchanged")
+        raise PlanError(f"eeplan.{name} has {reprlib.repr(value)}, which is not a pair", "pass the offer on unchanged")
     return value[0], value[1]
 
 

@@ -18,7 +18,7 @@ _ALIASES = {"kv_lease_duration": "hold_timeout"}
 
 def _secret(_: Any, field: Any, value: Any) -> None:
     if value is not None and (not isinstance(value, str) or not value):
-        raise PlanError(f"{field.name} is empty or not text; give a string that is hard to guess")
+        raise PlanError(f"{field.name} is empty or not text", "give a string that is hard to guess")
 
 
 @attrs.frozen(kw_only=True)

@@ -151,13 +151,17 @@ def check(deployment: Deployment, model: Model | None = None, *, tokens: int = 4
     tokens = whole("tokens", tokens, 1, MAX_TOKENS)
     if isinstance(link_gbps, bool) or not isinstance(link_gbps, numbers.Real) or not 1e-3 <= float(link_gbps) <= 1e6:
         raise PlanError(
-            f"link_gbps={reprlib.repr(link_gbps)} is not a link's speed; give Gbit/s, from 0.001 to 1000000"
+            f"link_gbps={reprlib.repr(link_gbps)} is not a link's speed",
+            "give Gbit/s, from 0.001 to 1000000",
+            field="link_gbps",
         )
     model, findings = _model(deployment, model)
     servers = [attrs.evolve(server, given_model=model) for server in deployment._servers]
     pairs = list(itertools.product(*(_distinct([s for s in servers if s.role == side]) for side in SIDES)))
     if len(pairs) > MAX_PAIRS:
-        raise PlanError(f"the scripts make {len(pairs)} different pairs of sides; pass at most {MAX_PAIRS} at a time")
+        raise PlanError(
+            f"the scripts make {len(pairs)} different pairs of sides", f"pass at most {MAX_PAIRS} at a time"
+        )
     findings = [*deployment._findings, *findings, *_gather(_checks(servers, pairs, deployment._device))]
     costs = []
     if model and model.unmodelled:

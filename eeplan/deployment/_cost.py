@@ -84,7 +84,7 @@ def cost(p: Server, d: Server, tokens: int, link_gbps: float) -> Cost:
     model, request, layouts = p.model, range(tokens), (p.paged_layout(), d.paged_layout())
     prefill, decode = layouts
     if prefill.ranks * decode.ranks > _MAX_RANK_PAIRS or prefill._ways * decode._ways > _MAX_SHARE_PAIRS:
-        raise PlanError("the two sides have too many ranks for a quick estimate; use `eeplan transfer`")
+        raise PlanError("the two sides have too many ranks for a quick estimate", "use `eeplan transfer`")
     outside_dcp = any(layout.convention == "sglang" and layout.dcp > 1 for layout in layouts)
     draft = bool(model.draft_layers) and p.speculates and d.speculates and not outside_dcp
     routes = kv.plan_routes(model, prefill, decode, draft=draft)

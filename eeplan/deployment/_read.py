@@ -78,19 +78,21 @@ class Deployment(Shown):
 def _clean(name: str, text: object) -> str:
     text = instance(name, text, str).removeprefix("\ufeff")
     if "\0" in text or RESERVED.search(text):
-        raise PlanError(f"{brief(name)} holds NUL or private-use characters, so it is not a script; pass plain text")
+        raise PlanError(f"{brief(name)} holds NUL or private-use characters, so it is not a script", "pass plain text")
     return re.sub(r"\r\r?\n|\r", "\n", text)
 
 
 def _shells(scripts: Mapping[str, str], variables: Mapping[str, str]) -> dict[str, Shell]:
     if not isinstance(scripts, Mapping) or not 0 < len(scripts) <= MAX_SERVERS:
-        raise PlanError(f"scripts must map 1 to {MAX_SERVERS} names to their text, as in {{'launch.sh': text}}")
+        raise PlanError(
+            f"scripts must map 1 to {MAX_SERVERS} names to their text, as in {{'launch.sh': text}}", field="scripts"
+        )
     if not isinstance(variables, Mapping):
-        raise PlanError("variables must map names to text, as in {'TP': '8'}")
+        raise PlanError("variables must map names to text, as in {'TP': '8'}", field="variables")
     texts = {instance("a script's name", name, str): _clean(name, text) for name, text in scripts.items()}
     given = {instance("a variable's name", name, str): _clean(name, text) for name, text in variables.items()}
     if sum(map(len, (*texts.values(), *given.values()))) > MAX_TEXT:
-        raise PlanError(f"the scripts are past the limit of {MAX_TEXT // 1024} KiB; pass only the launch commands")
+        raise PlanError(f"the scripts are past the limit of {MAX_TEXT // 1024} KiB", "pass only the launch commands")
     shells, work = {}, 0
     for name in texts:
         shells[name] = Shell(name, texts, given, work)
@@ -168,8 +170,9 @@ def read_scripts(
     launches = [launch for shell in shells.values() for launch in shell.launches]
     if not 0 < len(launches) <= MAX_SERVERS:
         raise PlanError(
-            f"found {len(launches)} launches in {brief(', '.join(scripts))}; pass scripts with 1 to {MAX_SERVERS} "
-            "commands such as `vllm serve`, `sglang serve` or `python -m sglang.launch_server`"
+            f"found {len(launches)} launches in {brief(', '.join(scripts))}",
+            f"pass scripts with 1 to {MAX_SERVERS} commands such as `vllm serve`, `sglang serve` or `python -m "
+            "sglang.launch_server`",
         )
     findings = [finding for name, shell in shells.items() for finding in _about_script(brief(name), shell)]
     ascend = device is not None or any(_is_ascend(launch) for launch in launches)
@@ -187,10 +190,16 @@ def read_scripts(
     else:
         sides = [one_of("roles", role, SIDES) for role in items("roles", roles, MAX_SERVERS)]
         if len(sides) != len(servers):
-            raise PlanError(f"roles names {len(sides)} sides for {len(servers)} launches; give one for each, in order")
+            raise PlanError(
+                f"roles names {len(sides)} sides for {len(servers)} launches",
+                "give one for each, in order",
+                field="roles",
+            )
         servers = [attrs.evolve(server, role=side) for server, side in zip(servers, sides, strict=True)]
         for server in servers:
             if _ROLES.get(server.get("role"), server.role) != server.role:
-                raise PlanError(f"roles contradicts {server.flag('role')} at {server.where}; change one of them")
+                raise PlanError(
+                    f"roles contradicts {server.flag('role')} at {server.where}", "change one of them", field="roles"
+                )
     findings += [attrs.evolve(f, where=server.where) for server, own in zip(servers, about, strict=True) for f in own]
     return Deployment(tuple(servers), tuple(dict.fromkeys(findings)), device)

@@ -128,10 +128,10 @@ class Server:
     def layout(self) -> Layout:
         """Its sizes alone. If they cannot hold the model, the `PlanError` starts with the setting at fault."""
         if self.framework == "sglang" and self["tp"] % (groups := self.attention_dp * self["pcp"]):
-            raise PlanError(f"tp={self['tp']} cannot be cut into {groups} attention groups (dp x cp)")
+            raise PlanError(f"tp={self['tp']} cannot be cut into {groups} attention groups (dp x cp)", field="tp")
         layout = Layout(tp=self.tp, pp=self["pp"], pcp=self["pcp"], dcp=self["dcp"], convention=self.framework)
         if layout.ranks * (self.get("dp") or 1) > MAX_RANKS:
-            raise PlanError(f"dp={self['dp']} makes more than {MAX_RANKS:,} ranks")
+            raise PlanError(f"dp={self['dp']} makes more than {MAX_RANKS:,} ranks", field="dp")
         if self.given_model:
             _hold(layout, self.given_model)
         return layout
@@ -151,7 +151,7 @@ class Server:
 @functools.lru_cache(maxsize=256)
 def _hold(layout: Layout, model: Model) -> None:
     if model.query_heads % layout.tp:
-        raise PlanError(f"tp={layout.tp} does not divide the model's {model.query_heads} attention heads")
+        raise PlanError(f"tp={layout.tp} does not divide the model's {model.query_heads} attention heads", field="tp")
     layout.stages(model)
     if not model.unmodelled:
         layout.shards(model)

@@ -55,7 +55,7 @@ def _parsed(name: str, scripts: Mapping[str, str]) -> list[Command | Block]:
     try:
         return parse(scripts[name])
     except PlanError as error:
-        raise PlanError(f"{name}: {error}") from None
+        raise error.within(name) from None
 
 
 def side_named_in(text: str) -> str:
@@ -170,7 +170,7 @@ class Shell:
         if command.odd and words[0] not in _ONLY_TALKS and re.search("vllm|sglang|=|^-", " ".join(words)):
             plain = _PLAIN.get(command.odd, " ")
             where = f"{self._files[-1]}: line {command.line}"
-            raise PlanError(f"{where}: a shell does not read {command.odd!r} as {plain!r}; retype it")
+            raise PlanError(f"{where}: a shell does not read {command.odd!r} as {plain!r}", "retype it")
         if self._after_launch and words[0].lstrip().startswith(("-", "{")):  # Read on, so that it is one mistake.
             self.cut_off.append((self._files[-1], command.line, words[0]))
             self.launches[-1].arguments.extend(new for word in words for new in self.variables.words(word))
@@ -252,7 +252,7 @@ class Shell:
 
     def _launch(self, program: str, rest: str, prefix: _Values, line: int, local: bool) -> None:
         if len(self.launches) == MAX_SERVERS:
-            raise PlanError(f"the scripts launch more than {MAX_SERVERS} servers, which is the limit; pass fewer")
+            raise PlanError(f"the scripts launch more than {MAX_SERVERS} servers, which is the limit", "pass fewer")
         self.variables.spend(len(self._exported))
         values = {name: self.variables.values.get(name) for name in self._exported} | prefix
         environment = {name: value[0] for name, value in values.items() if value}

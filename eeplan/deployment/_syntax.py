@@ -91,7 +91,7 @@ def _commands(text: str, line: int) -> Iterator[Command]:
         kind, found, start, at = piece.lastgroup, piece[0], at, piece.end()
         if kind in ("expansion", "arithmetic"):
             if (end := expansion_end(text, start - (kind == "arithmetic"))) is None:
-                raise PlanError(f"line {line}: {text[start : start + 2]!r} is never closed; close it")
+                raise PlanError(f"line {line}: {text[start : start + 2]!r} is never closed", "close it")
             source, at = text[start:end], end
             if kind == "arithmetic":
                 parts.append(f" let {shlex.quote(source)} ")
@@ -100,7 +100,7 @@ def _commands(text: str, line: int) -> Iterator[Command]:
         elif kind == "placeholder":  # A runbook's <port>, not two redirections.
             parts.append(mark(UNKNOWN, found))
         elif kind == "unclosed":
-            raise PlanError(f"line {line}: the quote ' is never closed; close it")
+            raise PlanError(f"line {line}: the quote ' is never closed", "close it")
         elif kind == "quote":
             opened = 0 if opened else line
             parts.append(found)
@@ -115,7 +115,9 @@ def _commands(text: str, line: int) -> Iterator[Command]:
             parts.append(f" {ARRAY} " if kind == "array" else " ")
         elif kind in ("end", "function"):
             if len(source := "".join(parts)) > MAX_COMMAND:
-                raise PlanError(f"line {first}: the command is past the limit of {MAX_COMMAND // 1024} KiB; shorten it")
+                raise PlanError(
+                    f"line {first}: the command is past the limit of {MAX_COMMAND // 1024} KiB", "shorten it"
+                )
             words = shlex.split(source) if source.strip() else []
             comment += "".join(word for word in words if word[:1] == _REDIRECT)  # A log's name may tell the side.
             words = [word for word in words if word[:1] != _REDIRECT]
@@ -129,7 +131,7 @@ def _commands(text: str, line: int) -> Iterator[Command]:
         line += text.count("\n", start, at)
     if opened or in_array:
         what = 'quote "' if opened else "list"
-        raise PlanError(f"line {opened or first}: the {what} is never closed; close it")
+        raise PlanError(f"line {opened or first}: the {what} is never closed", "close it")
 
 
 def _with_keywords_apart(commands: Iterator[Command]) -> Iterator[Command]:
@@ -155,8 +157,8 @@ def parse(text: str, line: int = 1) -> list[Command | Block]:
         in_patterns = word in ("case", ";;") or (in_patterns and word != ")")
         if count > MAX_COMMANDS or len(stack) > MAX_DEPTH:
             raise PlanError(
-                f"line {command.line}: the script has more than {MAX_COMMANDS:,} commands or {MAX_DEPTH} nested "
-                "blocks; pass only the part that launches the servers"
+                f"line {command.line}: the script has more than {MAX_COMMANDS:,} commands or {MAX_DEPTH} nested blocks",
+                "pass only the part that launches the servers",
             )
         if word in _CLOSERS:
             stack.append(Block(command, [[]]))

@@ -54,7 +54,7 @@ class Variables:
         """Loops, calls and variables that double themselves all draw on one budget."""
         self.work += work
         if self.work > _MAX_WORK or self._depth > MAX_DEPTH:
-            raise PlanError("loops, functions or variables expand too far; pass the launch commands themselves")
+            raise PlanError("loops, functions or variables expand too far", "pass the launch commands themselves")
 
     @contextlib.contextmanager
     def deeper(self) -> Iterator[None]:

@@ -19,10 +19,12 @@ def advance(state: State, event: Event) -> tuple[State, tuple[Effect, ...]]:
         return advance_engine(state, event)
     if isinstance(state, Coordinator):
         return advance_coordinator(state, event)
-    raise PlanError(f"state={reprlib.repr(state)} is not a machine; pass an Engine or a Coordinator")
+    raise PlanError(f"state={reprlib.repr(state)} is not a machine", "pass an Engine or a Coordinator", field="state")
 
 
 def checked_advance(function: Advance) -> Advance:
     if not callable(function):
-        raise PlanError(f"advance={reprlib.repr(function)} is not a function; pass one like elastic.advance")
+        raise PlanError(
+            f"advance={reprlib.repr(function)} is not a function", "pass one like elastic.advance", field="advance"
+        )
     return function

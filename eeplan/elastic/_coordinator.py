@@ -60,15 +60,19 @@ def _react(c: Coordinator, event: p.Event) -> Next:
         case p.Requested(resize, hold):
             if c.ledger is None or not c.idle:
                 now = Status.SCALING if c.status in _SETTLED else c.status
-                raise PlanError(f"status={now.value} allows no resize; ask when it is serving or degraded")
+                raise PlanError(
+                    f"status={now.value} allows no resize", "ask when it is serving or degraded", field="status"
+                )
             if resize.before != c.ledger.world or resize.regroup:
-                raise PlanError(f"resize starts from another world; plan it from epoch {c.ledger.world.epoch}")
+                raise PlanError(
+                    "resize starts from another world", f"plan it from epoch {c.ledger.world.epoch}", field="resize"
+                )
             resize = restamp(resize, c.ledger.epoch + 1, c.ledger.next_id)
             return evolve(c, resize=resize, hold=hold), (c.ledger.propose(resize),)
         case p.Decided(commit):
             inherited = c.status is Status.SCALING and not commit  # A predecessor's may be cancelled.
             if c.resize is None and not inherited:
-                raise PlanError(f"status={c.status.value} has no resize to decide; request one first")
+                raise PlanError(f"status={c.status.value} has no resize to decide", "request one first", field="status")
             return evolve(c, hold=c.hold and not commit, cancel=c.cancel or not commit), ()
         case p.Lost(member):
             return evolve(c, lost=(c.lost | {member}) & c.running), ()
@@ -79,7 +83,9 @@ def _react(c: Coordinator, event: p.Event) -> Next:
             return evolve(c, status=Status.UNKNOWN), (p.Notice(Status.UNKNOWN, c.ledger.world, reason=reason),)
         case p.Started() | p.TimedOut():
             return c, ()
-    raise PlanError(f"event={event!r} is not for a coordinator; see eeplan.elastic.protocol for those that are")
+    raise PlanError(
+        f"event={event!r} is not for a coordinator", "see eeplan.elastic.protocol for those that are", field="event"
+    )
 
 
 def _observed(c: Coordinator, seen: p.Observed) -> Next:

@@ -111,7 +111,9 @@ def _react(e: Engine, event: p.Event) -> Next:
             return _timed_out(e)
         case p.Started() | p.Finished() | p.Failed() | p.Stepped() | p.StepFailed() | p.TimedOut():
             return e, ()
-    raise PlanError(f"event={event!r} is not for an engine; see eeplan.elastic.protocol for those that are")
+    raise PlanError(
+        f"event={event!r} is not for an engine", "see eeplan.elastic.protocol for those that are", field="event"
+    )
 
 
 def _enter(e: Engine, phase: Phase, **changes: object) -> Engine:

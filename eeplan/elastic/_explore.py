@@ -81,7 +81,9 @@ def explore(
     minimum, faults = whole("minimum", minimum, 1, MAX_SIZE), whole("faults", faults, 0, 4)
     chain = tuple(whole("size", size, minimum, MAX_SIZE) for size in items("sizes", sizes, 5))
     if len(chain) < 2:
-        raise PlanError(f"sizes={reprlib.repr(chain)} has {len(chain)}; give a first size and 1 to 4 more")
+        raise PlanError(
+            f"sizes={reprlib.repr(chain)} has {len(chain)}", "give a first size and 1 to 4 more", field="sizes"
+        )
     whole("max_states", max_states, 1)
     spare = 1 if instance("move_in_pause", move_in_pause, bool) else None
     world = World.of(chain[0], experts=minimum, slots_per_rank=1, warm_in_pause=warm_in_pause, spare=spare)

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 def _distinct(name: str, values: Any, low: int = 0, high: int = 2**31) -> tuple[int, ...]:
     numbers = tuple(whole(name, value, low, high) for value in items(name, values, MAX_RANKS))
     if len(set(numbers)) < len(numbers):
-        raise PlanError(f"{name}={reprlib.repr(numbers)} repeats a number; give each once")
+        raise PlanError(f"{name}={reprlib.repr(numbers)} repeats a number", "give each once", field=name)
     return numbers
 
 
@@ -94,14 +94,18 @@ class World(Shown):
     def rank(self, member: int) -> int:
         """The rank of the member with this id."""
         if member not in self.ids:
-            raise PlanError(f"member={member!r} is not in this world; use one of {reprlib.repr(self.ids)}")
+            raise PlanError(
+                f"member={member!r} is not in this world", f"use one of {reprlib.repr(self.ids)}", field="member"
+            )
         return self.ids.index(member)
 
     def _fit(self, size: int) -> None:
         if size < self.minimum:
             raise PlanError(
                 f"size={size} gives {size * self.tp * self.slots_per_rank} slots for {self.experts} experts "
-                f"(tp={self.tp}, slots_per_rank={self.slots_per_rank}); the minimum size is {self.minimum}"
+                f"(tp={self.tp}, slots_per_rank={self.slots_per_rank})",
+                f"the minimum size is {self.minimum}",
+                field="size",
             )
         whole("size * tp", size * self.tp, 1, MAX_RANKS)
 
@@ -203,7 +207,9 @@ class Resize(Drawn):
 def _hosts(hosts: Iterable[str] | None, needed: int, default: str) -> tuple[str, ...]:
     named = (default,) * needed if hosts is None else items("hosts", hosts, MAX_RANKS)
     if len(named) != needed:
-        raise PlanError(f"hosts={reprlib.repr(named)} names {len(named)}; give one a new engine, {needed}")
+        raise PlanError(
+            f"hosts={reprlib.repr(named)} names {len(named)}", f"give one a new engine, {needed}", field="hosts"
+        )
     return tuple(instance("hosts", host, str) for host in named)
 
 
@@ -241,19 +247,20 @@ def plan_resize(
     and their local ranks unless `renumber_local`. `ports` must be new: both worlds listen for a while.
     """
     if not instance("world", world, World).members:
-        raise PlanError("world has no members left; start a new one with World.of")
+        raise PlanError("world has no members left", "start a new one with World.of", field="world")
     world._fit(size := whole("size", size, 1, MAX_RANKS))
     leavers = set(world.ids[size:] if leave is None else _distinct("leave", leave))
     if unknown := sorted(leavers - set(world.ids)):
-        raise PlanError(f"leave={unknown} are not members; use ids from {reprlib.repr(world.ids)}")
+        raise PlanError(f"leave={unknown} are not members", f"use ids from {reprlib.repr(world.ids)}", field="leave")
     staying = tuple(member for member in world.members if member.id not in leavers)
     if not 1 <= len(staying) <= size:
         raise PlanError(
-            f"leave={reprlib.repr(sorted(leavers))} keeps {len(staying)} of {world.size} engines; "
-            f"name {max(world.size - size, 0)} to {world.size - 1} members"
+            f"leave={reprlib.repr(sorted(leavers))} keeps {len(staying)} of {world.size} engines",
+            f"name {max(world.size - size, 0)} to {world.size - 1} members",
+            field="leave",
         )
     if clash := sorted(set(new_ports := _ports(ports)) & set(world.ports)):
-        raise PlanError(f"ports={clash} are in use until the resize is over; choose others")
+        raise PlanError(f"ports={clash} are in use until the resize is over", "choose others", field="ports")
     first_id = max(world.ids + world.lost) + 1
     members = staying + _seat(world.members, first_id, _hosts(hosts, size - len(staying), staying[-1].host))
     if instance("renumber_local", renumber_local, bool):

@@ -14,7 +14,7 @@ def check(plan: MovePlan) -> None:
     instance("plan", plan, MovePlan)
     members, new_ranks = set(plan.members), set(plan.new_ranks)
     if not (len(new_ranks) == len(plan.new_ranks) == plan.new.ranks and new_ranks <= members):
-        raise PlanError(f"new_ranks={plan.new_ranks} must name {plan.new.ranks} different members")
+        raise PlanError(f"new_ranks={plan.new_ranks} must name {plan.new.ranks} different members", field="new_ranks")
     memory = {
         (layer, rank, slot): int(expert)
         for (layer, rank, slot), expert in np.ndenumerate(plan.old.slots)
@@ -62,7 +62,7 @@ def check(plan: MovePlan) -> None:
 
     for (layer, rank, slot), expert in goal.items():
         if memory.get((layer, rank, slot)) != expert:
-            raise PlanError(f"layer {layer}, rank {rank}, slot {slot} never receives expert {expert}")
+            raise PlanError(f"layer {layer}, rank {rank}, slot {slot} never receives expert {expert}", field="layer")
 
 
 def _target(move: Move) -> Slot:

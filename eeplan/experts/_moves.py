@@ -117,8 +117,9 @@ def plan_moves(
     instance("new", new, Placement)
     if (old.layers, old.experts) != (new.layers, new.experts):
         raise PlanError(
-            f"new has {new.layers} layers x {new.experts} experts; "
-            f"place it for the same model as old, {old.layers} x {old.experts}"
+            f"new has {new.layers} layers x {new.experts} experts",
+            f"place it for the same model as old, {old.layers} x {old.experts}",
+            field="new",
         )
     spare = None if spare is None else whole("spare", spare, 1)
     alive, staying = roster(old.ranks, new.ranks, leaving, dead)

@@ -53,20 +53,25 @@ def place(
     )
     if ranks * width < experts:
         raise PlanError(
-            f"ranks={ranks} with slots_per_rank={width} cannot hold {experts} experts; the minimum is "
-            f"{min_ranks(experts, width)} ranks, or {min_ranks(experts, ranks)} slots a rank"
+            f"ranks={ranks} with slots_per_rank={width} cannot hold {experts} experts",
+            f"the minimum is {min_ranks(experts, width)} ranks, or {min_ranks(experts, ranks)} slots a rank",
+            field="ranks",
         )
     whole("ranks * slots_per_rank", ranks * width, 1, MAX_SLOTS)
     whole("ranks * experts", ranks * experts, 1, MAX_TABLE)
     if experts % whole("groups", groups, 1, experts):
         fits = nearest(groups, (n for n in range(1, experts + 1) if experts % n == 0))
-        raise PlanError(f"groups={groups} does not divide {experts} experts; use {fits}")
+        raise PlanError(f"groups={groups} does not divide {experts} experts", f"use {fits}", field="groups")
     if isinstance(balance, bool) or not isinstance(balance, numbers.Real) or not 1 <= balance <= MAX_RANKS:
-        raise PlanError(f"balance={reprlib.repr(balance)} is not a ratio of loads; use 1.0 or more, like 1.02")
+        raise PlanError(
+            f"balance={reprlib.repr(balance)} is not a ratio of loads", "use 1.0 or more, like 1.02", field="balance"
+        )
 
     if previous is None:
         if items("leaving", leaving, MAX_RANKS) or items("dead", dead, MAX_RANKS):
-            raise PlanError(f"leaving={leaving!r} and dead={dead!r} name old ranks; pass previous= too")
+            raise PlanError(
+                f"leaving={leaving!r} and dead={dead!r} name old ranks", "pass previous= too", field="leaving"
+            )
         old = np.full((layers, ranks, 1), EMPTY)
     else:
         instance("previous", previous, Placement)._own(checked)
@@ -89,8 +94,9 @@ def _inherit(nodes: tuple[int, ...], staying: list[int], ranks: int) -> list[int
         return [nodes[0]] * ranks
     if len(staying) < ranks:
         raise PlanError(
-            f"nodes=None, but previous spans {len(set(nodes))} nodes and ranks join; "
-            "pass a count of equal nodes, or the node of each rank"
+            f"nodes=None, but previous spans {len(set(nodes))} nodes and ranks join",
+            "pass a count of equal nodes, or the node of each rank",
+            field="nodes",
         )
     return [nodes[rank] for rank in staying]
 

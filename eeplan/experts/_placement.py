@@ -25,9 +25,9 @@ def _array(name: str, value: Any, kinds: str, axes: tuple[str, ...], what: str) 
     try:
         array = np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
-        raise PlanError(f"{name}={reprlib.repr(value)} is not an array; {wanted}") from error
+        raise PlanError(f"{name}={reprlib.repr(value)} is not an array", wanted, field=name) from error
     if array.ndim != len(axes) or not array.size or array.dtype.kind not in kinds:
-        raise PlanError(f"{name}={reprlib.repr(value)} has shape {array.shape} of {array.dtype}; {wanted}")
+        raise PlanError(f"{name}={reprlib.repr(value)} has shape {array.shape} of {array.dtype}", wanted, field=name)
     return array
 
 
@@ -37,7 +37,9 @@ def read_loads(value: ArrayLike) -> Floats:
     bad = ~(np.isfinite(loads) & (loads >= 0))
     if bad.any():
         layer, expert = np.argwhere(bad)[0]
-        raise PlanError(f"loads[{layer}, {expert}]={loads[layer, expert]}; use a finite load, 0 or more")
+        raise PlanError(
+            f"loads[{layer}, {expert}]={loads[layer, expert]}", "use a finite load, 0 or more", field="loads"
+        )
     return loads
 
 
@@ -74,11 +76,15 @@ def read_nodes(nodes: int | Iterable[int] | None, ranks: int) -> tuple[int, ...]
     if not isinstance(nodes, Iterable):
         number = 1 if nodes is None else whole("nodes", nodes, 1)
         if ranks % number:
-            raise PlanError(f"nodes={number} does not divide ranks={ranks}; list the node of each rank")
+            raise PlanError(
+                f"nodes={number} does not divide ranks={ranks}", "list the node of each rank", field="nodes"
+            )
         return tuple(rank * number // ranks for rank in range(ranks))
     listed = _wholes("nodes", nodes, MAX_RANKS)
     if len(listed) != ranks:
-        raise PlanError(f"nodes={reprlib.repr(listed)} has {len(listed)} entries; list {ranks}, one a rank")
+        raise PlanError(
+            f"nodes={reprlib.repr(listed)} has {len(listed)} entries", f"list {ranks}, one a rank", field="nodes"
+        )
     return listed
 
 
@@ -95,12 +101,15 @@ def _read_slots(value: ArrayLike) -> Ints:
     low, high = int(slots.min()), int(slots.max())
     if low < EMPTY or not 0 <= high < slots[0].size:
         raise PlanError(
-            f"slots run from {low} to {high}; number the experts from 0 to at most {slots[0].size - 1}, "
-            "and mark an empty slot with -1"
+            f"slots run from {low} to {high}",
+            f"number the experts from 0 to at most {slots[0].size - 1}, and mark an empty slot with -1",
+            field="slots",
         )
     result: Ints = frozen(slots)
     for layer, expert in np.argwhere(tally(result, high + 1) == 0)[:1]:
-        raise PlanError(f"slots[{layer}] lacks expert {expert}; each layer must hold experts 0 to {high}")
+        raise PlanError(
+            f"slots[{layer}] lacks expert {expert}", f"each layer must hold experts 0 to {high}", field="slots"
+        )
     return result
 
 
@@ -172,7 +181,9 @@ class Placement(Value, Drawn):
     def _own(self, loads: ArrayLike) -> Floats:
         checked, shape = read_loads(loads), (self.layers, self.experts)
         if checked.shape != shape:
-            raise PlanError(f"loads has shape {checked.shape}; this placement's [layer, expert] is {shape}")
+            raise PlanError(
+                f"loads has shape {checked.shape}", f"this placement's [layer, expert] is {shape}", field="loads"
+            )
         return checked
 
     def _headline(self) -> str:

@@ -104,7 +104,7 @@ def _cells(
         for b in buffers.get((group, layer), ()):
             if not b.first_head <= heads.start < heads.stop <= b.first_head + b.heads:
                 raise PlanError(
-                    f"{side} lacks heads {format_ranges(heads)} of layer {layer}; pass the leg's own rank's"
+                    f"{side} lacks heads {format_ranges(heads)} of layer {layer}", "pass the leg's own rank's"
                 )
             address, size = b.address + (heads.start - b.first_head) * b.head_stride, b.size
             grid = _Grid(b.blocks, b.block_size, b.block_stride, b.token_stride, b.head_stride)
@@ -114,8 +114,8 @@ def _cells(
             pieces.append((address, size, grid))
         if (found := sum(size for _, size, _ in pieces)) != cell_bytes:
             raise PlanError(
-                f"{side} has {found} bytes a cell in {group!r} layer {layer}, but the model has {cell_bytes}; "
-                "list every buffer of the layer, and check the model's dtype"
+                f"{side} has {found} bytes a cell in {group!r} layer {layer}, but the model has {cell_bytes}",
+                "list every buffer of the layer, and check the model's dtype",
             )
         yield pieces
 
@@ -156,7 +156,8 @@ def _offsets(side: str, slots: Ints, grid: _Grid) -> Ints:
     if blocks.min() < 0 or blocks.max() >= grid.blocks:
         raise PlanError(
             f"the leg reaches block {blocks.min() if blocks.min() < 0 else blocks.max()} of {side}, which has "
-            f"{grid.blocks} blocks of {grid.block_size} tokens; use block ids that the cache has"
+            f"{grid.blocks} blocks of {grid.block_size} tokens",
+            "use block ids that the cache has",
         )
     return blocks * grid.block_stride + (slots - blocks * grid.block_size) * grid.token_stride
 
@@ -183,8 +184,8 @@ def _pieces(leg: Leg, size: int, src: _Grid, dst: _Grid) -> Ints:
 def _limit(count: int) -> int:
     if count > MAX_DESCRIPTORS:
         raise PlanError(
-            f"the leg needs {count:,} descriptors, past the limit of {MAX_DESCRIPTORS:,}; "
-            "move it in chunks, or stage it with Leg.split"
+            f"the leg needs {count:,} descriptors, past the limit of {MAX_DESCRIPTORS:,}",
+            "move it in chunks, or stage it with Leg.split",
         )
     return count
 

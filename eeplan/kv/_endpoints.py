@@ -36,17 +36,21 @@ def plan_endpoints(
     ranks = instance("layout", layout, Layout).ranks
     names = (hosts,) if isinstance(hosts, str) else items("hosts", hosts, MAX_RANKS)
     if not names or not all(isinstance(name, str) and name.strip() for name in names):
-        raise PlanError(f"hosts={reprlib.repr(hosts)} lacks a name; give a name or an address for each host")
+        raise PlanError(
+            f"hosts={reprlib.repr(hosts)} lacks a name", "give a name or an address for each host", field="hosts"
+        )
     if ranks % len(names):
         fits = nearest(len(names), (n for n in range(1, ranks + 1) if ranks % n == 0))
-        raise PlanError(f"{len(names)} hosts cannot share {ranks} ranks evenly; use {fits} hosts")
+        raise PlanError(f"{len(names)} hosts cannot share {ranks} ranks evenly", f"use {fits} hosts")
     offset = whole("dp_rank", dp_rank, 0, (_LAST_PORT - ranks) // ranks) * ranks
     port = whole("port", port, 1, _LAST_PORT + 1 - offset - ranks)
     endpoints = tuple(Endpoint(names[rank * len(names) // ranks], port + offset + rank) for rank in range(ranks))
     try:
         busy = {(_machine(host), whole("taken", number)) for host, number in taken}
     except (TypeError, ValueError, AttributeError):
-        raise PlanError(f"taken={reprlib.repr(taken)} is not a list of (host, port); pass endpoints") from None
+        raise PlanError(
+            f"taken={reprlib.repr(taken)} is not a list of (host, port)", "pass endpoints", field="taken"
+        ) from None
     for rank, (host, number) in enumerate(endpoints):
         if (_machine(host), number) in busy:
             machines = set(map(_machine, names))
@@ -54,7 +58,7 @@ def plan_endpoints(
             for used in sorted(used for machine, used in busy if machine in machines):
                 free = used + 1 if free <= used < free + ranks else free
             cure = f"use port={free - offset}" if free + ranks - 1 <= _LAST_PORT else "use a lower port"
-            raise PlanError(f"port={port} puts rank {rank} on {host}:{number}, which is taken; {cure}")
+            raise PlanError(f"port={port} puts rank {rank} on {host}:{number}, which is taken", cure, field="port")
     return endpoints
 
 
@@ -65,7 +69,9 @@ def transfer_timeout_ms(settings: Mapping[str, str]) -> int:
     4.096 us * 2 ** `HCCL_RDMA_TIMEOUT`, and 3 s are added.
     """
     if not isinstance(settings, Mapping):
-        raise PlanError(f"settings={reprlib.repr(settings)} is not a mapping; pass os.environ or a dict")
+        raise PlanError(
+            f"settings={reprlib.repr(settings)} is not a mapping", "pass os.environ or a dict", field="settings"
+        )
 
     def setting(name: str, default: int, high: int) -> int:
         text = str(settings.get(name, "")).strip() or str(default)

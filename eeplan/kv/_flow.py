@@ -35,8 +35,8 @@ class Flow:
         counts = (count for wiring, _ in self.groups for count in wiring.edge_counts())
         if any(total > _MAX_LISTED for total in itertools.accumulate(counts)):
             raise PlanError(
-                f"these layouts have more than {_MAX_LISTED:,} legs, too many to list or draw; "
-                "use fewer context-parallel ranks, or ask for one rank with sends(rank) or receives(rank)"
+                f"these layouts have more than {_MAX_LISTED:,} legs, too many to list or draw",
+                "use fewer context-parallel ranks, or ask for one rank with sends(rank) or receives(rank)",
             )
         return range(len(self.groups[0][0].sources))
 

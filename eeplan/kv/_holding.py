@@ -49,19 +49,22 @@ class Holding:
         shard = self.shards.get(leg.group)
         if rank != self.rank or not shard or not _is_within(leg.heads, shard.heads):
             raise PlanError(
-                f"{leg} does not have this cache (rank {self.rank} of {self.layout}) as its {side}; pass that rank's"
+                f"{leg} does not have this cache (rank {self.rank} of {self.layout}) as its {side}", "pass that rank's"
             )
         if missing := [layer for layer in leg.layers if (leg.group, layer) not in self._slots]:
-            raise PlanError(f"{leg} needs layers {format_ranges(missing)}, which this cache lacks; add their tensors")
+            raise PlanError(f"{leg} needs layers {format_ranges(missing)}, which this cache lacks", "add their tensors")
         if leg.cell_bytes != self.model.group(leg.group).cell_bytes:
-            raise PlanError(f"{leg} was planned for another model or dtype; use one Model for the routes and the cache")
+            raise PlanError(
+                f"{leg} was planned for another model or dtype", "use one Model for the routes and the cache"
+            )
         room = min(self._slots[leg.group, layer] for layer in leg.layers)
         slots = leg.src_slots if side == "src" else leg.dst_slots
         for slot in (int(slots.min()), int((slots + leg.lengths).max()) - 1):
             if not 0 <= slot < room:
                 size = shard.share.block_size
                 raise PlanError(
-                    f"{side}_blocks names block {slot // size}, but rank {rank} has {room // size}; use ids below that"
+                    f"{side}_blocks names block {slot // size}, but rank {rank} has {room // size}",
+                    "use ids below that",
                 )
 
 

@@ -42,8 +42,9 @@ class Buffer:
         for stride, length in sorted(axis for axis in axes if axis[1] > 1):
             if stride < span:
                 raise PlanError(
-                    f"layer {self.layer}: a stride of {stride} bytes makes cells overlap, as in an expanded view; "
-                    f"use {span} or more"
+                    f"layer {self.layer}: a stride of {stride} bytes makes cells overlap, as in an expanded view",
+                    f"use {span} or more",
+                    field="layer",
                 )
             span += stride * (length - 1)
         whole("the buffer's last address", self.address + span)

@@ -38,7 +38,7 @@ def of_transfer(transfer: Transfer, token: int | None) -> "Figure":
     tokens, flow = transfer.tokens, transfer._flow
     if token is not None and whole("token", token) not in tokens:
         cure = f"use {tokens[0]} to {tokens[-1]}" if tokens else "leave it out"
-        raise PlanError(f"token={token} is not among this transfer's tokens={tokens}; {cure}")
+        raise PlanError(f"token={token} is not among this transfer's tokens={tokens}", cure, field="token")
     token = tokens.stop - 1 if token is None else int(token)
     paths = {number: _path(transfer, number, token) for number in range(len(flow.groups))[:_MAX_GROUPS] if tokens}
     what = f"Tokens {tokens[0]:,} to {tokens[-1]:,}" if tokens else "No tokens"

@@ -41,7 +41,9 @@ class Extent:
     ) -> "Extent":
         """The true span of a view, up to its last byte. `strides` count elements, as torch's do."""
         if len(shape) != len(strides):
-            raise PlanError(f"shape={shape} and strides={strides} differ in length; give a stride for each axis")
+            raise PlanError(
+                f"shape={shape} and strides={strides} differ in length", "give a stride for each axis", field="shape"
+            )
         last, elements = 0, 1
         for length, stride in zip(shape, strides, strict=True):
             last += (whole("shape", length) - 1) * whole("strides", stride)
@@ -122,14 +124,16 @@ def plan_regions(
             gaps.append((starts[n] - stops[n - 1], n))
         elif starts[n] < stops[n - 1]:
             raise PlanError(
-                f"alignment={alignment} makes two storages overlap at {starts[n]:#x}; "
-                "allocate each at that alignment, or use a smaller one"
+                f"alignment={alignment} makes two storages overlap at {starts[n]:#x}",
+                "allocate each at that alignment, or use a smaller one",
+                field="alignment",
             )
     if (fewest := len(islands) - len(gaps)) > limit:
         raise PlanError(
             f"{len(used)} tensors of {format_bytes(sum(e.logical_size for e in used))} need {fewest} regions, one "
-            f"for each separate allocation, but max_regions={limit}; allocate several tensors, such as a layer's "
-            f"K and V, as views of one storage until {fewest - limit} fewer allocations remain"
+            f"for each separate allocation, but max_regions={limit}",
+            f"allocate several tensors, such as a layer's K and V, as views of one storage until {fewest - limit} "
+            "fewer allocations remain",
         )
     closed = {n for order, (gap, n) in enumerate(sorted(gaps)) if gap <= merge_gap or order < len(islands) - limit}
     firsts = [n for n in range(len(islands) + 1) if n not in closed]

@@ -34,11 +34,14 @@ def _key(request_key: int | str) -> int:
 def _span(name: str, tokens: range) -> range:
     if type(tokens) is not range or tokens.step != 1 or not 0 <= tokens.start <= tokens.stop:
         raise PlanError(
-            f"{name}={reprlib.repr(tokens)} is not a run of token positions; "
-            "pass range(start, stop) with 0 <= start <= stop, such as range(5000)"
+            f"{name}={reprlib.repr(tokens)} is not a run of token positions",
+            "pass range(start, stop) with 0 <= start <= stop, such as range(5000)",
+            field=name,
         )
     if tokens.stop > MAX_TOKENS:
-        raise PlanError(f"{name}={reprlib.repr(tokens)} is past the limit; use {MAX_TOKENS:,} tokens or fewer")
+        raise PlanError(
+            f"{name}={reprlib.repr(tokens)} is past the limit", f"use {MAX_TOKENS:,} tokens or fewer", field=name
+        )
     return tokens
 
 
@@ -56,15 +59,19 @@ class Routes(Value, Drawn):
         model = instance("model", self.model, Model)
         end = model.layers + model.draft_layers * instance("draft", self.draft, bool)
         if self.draft and not model.draft_layers:
-            raise PlanError(f"draft=True, but {model.name} has no draft layers; use draft=False or Model.with_draft")
+            raise PlanError(
+                f"draft=True, but {model.name} has no draft layers",
+                "use draft=False or Model.with_draft",
+                field="draft",
+            )
         sides = []
         for name, layout in (("prefill", self.prefill), ("decode", self.decode)):
             if instance(name, layout, Layout).convention == "sglang" and layout.dcp > 1 and self.draft:
-                raise PlanError(f"{name}: SGLang keeps draft layers outside dcp; plan them as a model of their own")
+                raise PlanError(f"{name}: SGLang keeps draft layers outside dcp", "plan them as a model of their own")
             try:
                 sides.append(layout.shards(model))
             except PlanError as error:
-                raise error if model.unmodelled else PlanError(f"{name}: {error}") from None
+                raise error if model.unmodelled else error.within(name) from None
         wirings = [
             Wiring(group, *(_up_to(end, side[group.name]) for side in sides))
             for group in model.groups
@@ -109,7 +116,9 @@ class Routes(Value, Drawn):
     def _flow(self, tokens: range, request: range, key: int | str, layers: Iterable[int] | None) -> Flow:
         if not _span("request", request).start <= tokens.start <= tokens.stop <= request.stop:
             raise PlanError(
-                f"tokens={tokens} is not inside request={request}; clip the chunk to the tokens that the request moves"
+                f"tokens={tokens} is not inside request={request}",
+                "clip the chunk to the tokens that the request moves",
+                field="tokens",
             )
         chosen = None
         if layers is not None:

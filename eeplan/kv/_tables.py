@@ -59,7 +59,9 @@ def read(name: str, tables: Any, group: CacheGroup, share: Share, tokens: range)
     if type(tables) is not list and isinstance(tables, Mapping):
         key = group.name if group.name in tables else group.follows
         if key not in tables:
-            raise PlanError(f"{name} has no table for cache group {group.name!r}, only for {list(tables)}; add one")
+            raise PlanError(
+                f"{name} has no table for cache group {group.name!r}, only for {list(tables)}", "add one", field=name
+            )
         name, table = f"{name}[{key!r}]", tables[key]
     first, stop = _needed(share, tokens)
     ids: Any
@@ -67,15 +69,21 @@ def read(name: str, tables: Any, group: CacheGroup, share: Share, tokens: range)
         if type(table) is not Blocks:
             ids = table[first:stop]
         elif table.first != first or len(ids := table.ids) != stop - first:
-            raise PlanError(f"the stored {name} does not hold entries {first} to {stop - 1}; pass what dumps returned")
+            raise PlanError(
+                f"the stored {name} does not hold entries {first} to {stop - 1}", "pass what dumps returned", field=name
+            )
         if type(ids) is not list and isinstance(ids, str | bytes):
             raise TypeError
     except (TypeError, IndexError, KeyError):
-        raise PlanError(f"{name}={reprlib.repr(table)} is not a block table; pass a list of block ids") from None
+        raise PlanError(
+            f"{name}={reprlib.repr(table)} is not a block table", "pass a list of block ids", field=name
+        ) from None
     if len(ids) < stop - first:
         raise PlanError(
             f"{name} has {len(table)} blocks, but tokens {tokens.start} to {tokens.stop - 1} need {stop} "
-            f"({share.block_size} tokens a block, dealt to {share.ways}); pass the table from the request's first block"
+            f"({share.block_size} tokens a block, dealt to {share.ways})",
+            "pass the table from the request's first block",
+            field=name,
         )
     if type(ids) is not list:
         if type(ids) is range and 0 <= min(ids[0], ids[-1]) <= max(ids[0], ids[-1]) <= MAX_BLOCK_ID and len(ids) > 1:
@@ -102,6 +110,7 @@ def refuse_repeats(name: str, blocks: Blocks) -> None:
     repeats = ordered[1:] == ordered[:-1]
     if np.count_nonzero(repeats):
         raise PlanError(
-            f"{name} lists block {ordered[1:][repeats][0]} twice, so tokens would overwrite each other; "
-            "give each position its own block, or start the token range after placeholder blocks"
+            f"{name} lists block {ordered[1:][repeats][0]} twice, so tokens would overwrite each other",
+            "give each position its own block, or start the token range after placeholder blocks",
+            field=name,
         )

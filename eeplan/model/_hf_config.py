@@ -75,7 +75,7 @@ class _Config:
                 return whole(key, self.values[key], 0 if default == 0 else 1)
         if default is None:
             others = f" (or {', '.join(keys[1:])})" if keys[1:] else ""
-            raise PlanError(f"the config has no {keys[0]}{others}; add it, or pass the model's whole config.json")
+            raise PlanError(f"the config has no {keys[0]}{others}", "add it, or pass the model's whole config.json")
         return default
 
     def per_layer(self, layers: int, *keys: str) -> tuple[Any, ...] | None:
@@ -84,7 +84,9 @@ class _Config:
         key = next(key for key in keys if self.values.get(key) is values)
         entries = tuple(values) if isinstance(values, str) else items(key, values, MAX_LAYERS)
         if len(entries) < layers or not all(isinstance(entry, str | int) for entry in entries):
-            raise PlanError(f"{key}={reprlib.repr(values)} does not name {layers} layers; give an entry for each")
+            raise PlanError(
+                f"{key}={reprlib.repr(values)} does not name {layers} layers", "give an entry for each", field=key
+            )
         return entries[:layers]
 
     def hidden_size(self) -> int:
@@ -97,8 +99,9 @@ class _Config:
 def read(config: Mapping[str, Any], dtype: str | None, indexer_dtype: str | None) -> Model:
     if not isinstance(config, Mapping):
         raise PlanError(
-            f"config={reprlib.repr(config)} is not a parsed config.json; pass json.load(file) or "
-            "config.to_dict(), or give the path to eeexec.load_model"
+            f"config={reprlib.repr(config)} is not a parsed config.json",
+            "pass json.load(file) or config.to_dict(), or give the path to eeexec.load_model",
+            field="config",
         )
     c = _Config(config)
     listed = len(blocks) if isinstance(blocks := c.values.get("layers_block_type"), list) else None
@@ -214,10 +217,14 @@ def _attention(c: _Config, dtype: str, plain: str) -> tuple[int, list[Part]]:
             scales = Part("scale", -(-latent // 128), "float32")
             return 1, [Part("latent", latent, element), scales, Part("rope", rope, plain)]
         if dtype in _SCALED:
-            raise PlanError(f"dtype={dtype!r} has a scale for each head, and MLA has none; use 'fp8_ds_mla'")
+            raise PlanError(
+                f"dtype={dtype!r} has a scale for each head, and MLA has none", "use 'fp8_ds_mla'", field="dtype"
+            )
         return 1, [Part("latent", latent, element), Part("rope", rope, element)]
     if dtype == "fp8_ds_mla":
-        raise PlanError("dtype='fp8_ds_mla' needs a config with kv_lora_rank; use 'fp8_per_token_head'")
+        raise PlanError(
+            "dtype='fp8_ds_mla' needs a config with kv_lora_rank", "use 'fp8_per_token_head'", field="dtype"
+        )
     keys = ("num_key_value_heads", "num_kv_heads", "n_head_kv", "kv_n_heads", "multi_query_group_num")
     if (c.get("multi_query") and not c.get("new_decoder_architecture")) or c.get("attn_type") == "multiquery_attention":
         heads = 1

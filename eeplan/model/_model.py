@@ -71,11 +71,12 @@ class CacheGroup:
         instance("name", self.name, str)
         one_of("kind", self.kind, KINDS)
         if not self.layers or not self.parts:
-            raise PlanError(f"cache group {self.name!r} is empty; give it at least one layer and one part")
+            raise PlanError(f"cache group {self.name!r} is empty", "give it at least one layer and one part")
         if (self.kind in ("sliding", "chunked")) != (self.window > 0):
             raise PlanError(
-                f"window={self.window} does not suit kind={self.kind!r}; "
-                "give 'sliding' and 'chunked' groups a window of 1 or more, and other kinds none"
+                f"window={self.window} does not suit kind={self.kind!r}",
+                "give 'sliding' and 'chunked' groups a window of 1 or more, and other kinds none",
+                field="window",
             )
         object.__setattr__(self, "cell_bytes", sum(part.nbytes for part in self.parts))
 
@@ -115,11 +116,13 @@ class Model:
         instance("name", self.name, str)
         instance("unmodelled", self.unmodelled, str)
         if not self.groups and not self.unmodelled:
-            raise PlanError("groups=() leaves the model without a cache; give at least one CacheGroup")
+            raise PlanError(
+                "groups=() leaves the model without a cache", "give at least one CacheGroup", field="groups"
+            )
         names = [group.name for group in self.groups]
         for group in self.groups:
             if names.count(group.name) > 1:
-                raise PlanError(f"two cache groups are named {group.name!r}; give each its own name")
+                raise PlanError(f"two cache groups are named {group.name!r}", "give each its own name")
             if group.follows is not None:
                 one_of(f"{group.name}.follows", group.follows, [g.name for g in self.groups if not g.follows])
             whole(f"{group.name}.layers", group.layers[-1], 0, self.layers + self.draft_layers - 1)

@@ -25,7 +25,9 @@ class SleepPlan(Shown):
     def after_failure(self, index: int) -> Worker:
         """The state if `actions[index]` failed and changed nothing. Plan from it to finish the job."""
         if whole("index", index) >= len(self.actions):
-            raise PlanError(f"index={index} names no action; use one below {len(self.actions)}, the plan's length")
+            raise PlanError(
+                f"index={index} names no action", f"use one below {len(self.actions)}, the plan's length", field="index"
+            )
         # Peers went on to destroy their side of each group, so even a wake must first do the same.
         rest = [a for a in self.actions[index:] if isinstance(a, do.Release) and a.kind != "memory"]
         return attrs.evolve(_after(self._start, self.actions[:index]), unfinished=frozenset(rest))
@@ -100,7 +102,7 @@ def plan_sleep(worker: Worker, *, level: int = 1, tags: Iterable[str] | None = N
     instance("worker", worker, Worker)
     level, chosen = whole("level", level, 0, 2), _tags(tags)
     if worker.resizing:
-        raise PlanError("cannot sleep: the worker is resizing; wait for the resize to commit or abort, then sleep")
+        raise PlanError("cannot sleep: the worker is resizing", "wait for the resize to commit or abort, then sleep")
     actions = _releases(worker, lambda a: level > 0 and (a.kind != "memory" or a.name in chosen), level)
     if not actions and (worker.pending_sends or not worker.asleep):
         actions = _drain(worker)
@@ -120,6 +122,6 @@ def plan_wake(worker: Worker, *, tags: Iterable[str] | None = None) -> SleepPlan
 def plan_recapture(worker: Worker) -> SleepPlan:
     """Refresh the dispatchers and replace every graph, as is needed once a resize has replaced a group."""
     if instance("worker", worker, Worker).asleep:
-        raise PlanError(f"cannot recapture: {worker._headline()}; wake it, which recaptures")
+        raise PlanError(f"cannot recapture: {worker._headline()}", "wake it, which recaptures")
     start = attrs.evolve(worker, released=worker.released | {("dispatchers", d) for d in worker.dispatchers})
     return _restoring(start, _releases(start, lambda action: action.kind in ("workspaces", "graphs")), ())

@@ -90,7 +90,7 @@ class Worker(Shown):
     def begin_resize(self) -> "Worker":
         """The state during a resize, in which a sleep is refused. A worker that cannot run refuses."""
         if not self.can_run:
-            raise PlanError(f"cannot resize: {self._headline()}; wake it fully, then resize")
+            raise PlanError(f"cannot resize: {self._headline()}", "wake it fully, then resize")
         return attrs.evolve(self, resizing=True)
 
     def end_resize(self) -> "Worker":

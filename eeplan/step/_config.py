@@ -21,7 +21,7 @@ def _graph_sizes(sizes: Any) -> tuple[int, ...]:
 
 def _check_top_k(experts: int, top_k: int) -> None:
     if experts and not 1 <= top_k <= experts:
-        raise PlanError(f"top_k={top_k} does not fit experts={experts}; use 1 to {experts}")
+        raise PlanError(f"top_k={top_k} does not fit experts={experts}", f"use 1 to {experts}", field="top_k")
 
 
 @attrs.frozen(kw_only=True)
@@ -126,7 +126,9 @@ class Config(Settings):
     def _draft(self) -> Choices:
         """For the draft model as a whole. With mixed layers, that is as if it were not quantized."""
         if self.draft is None:
-            raise PlanError("draft=True, but the config has no draft model; build it with draft=Draft(...)")
+            raise PlanError(
+                "draft=True, but the config has no draft model", "build it with draft=Draft(...)", field="draft"
+            )
         kinds = set(self.draft.quantizations)
         common = kinds.pop() if len(kinds) == 1 else "none"
         return plan_choices(self, self.draft.experts, self.draft.top_k, draft_quantization=common)

@@ -109,7 +109,9 @@ def _array(name: str, values: Any, shape: tuple[int, ...], wanted: str) -> NDArr
     except (ValueError, TypeError):
         array = None
     if array is None or array.dtype.kind not in "biu" or array.shape != shape:
-        raise PlanError(f"{name}={reprlib.repr(values)} is not {wanted}; pass whole numbers of shape {shape}")
+        raise PlanError(
+            f"{name}={reprlib.repr(values)} is not {wanted}", f"pass whole numbers of shape {shape}", field=name
+        )
     return array
 
 
@@ -134,7 +136,7 @@ def _present(config: SyncConfig, live: ArrayLike) -> NDArray[np.bool_] | None:
     if flags.tobytes() == _all_set(flags.dtype, len(flags)):
         return None
     if not set(flags.tolist()) <= {0, 1}:
-        raise PlanError(f"live={reprlib.repr(live)} is not a flag for each rank; pass booleans")
+        raise PlanError(f"live={reprlib.repr(live)} is not a flag for each rank", "pass booleans", field="live")
     return flags.astype(bool)
 
 
@@ -159,7 +161,7 @@ def _counted(config: SyncConfig, rows: ArrayLike, live: ArrayLike | None) -> NDA
 def _bad_rows(config: SyncConfig, leaders: NDArray[Any]) -> PlanError:
     rows = leaders.tolist()
     rank = next(rank for rank, row in enumerate(rows) if min(row) < 0 or row[MODE] not in config._format.modes)
-    return PlanError(f"rows holds {rows[rank]} for dp rank {rank}; pass what sync_row gave")
+    return PlanError(f"rows holds {rows[rank]} for dp rank {rank}", "pass what sync_row gave", field="rows")
 
 
 class _Modes(NamedTuple):
@@ -282,7 +284,9 @@ def plan_action(config: SyncConfig, decision: Decision, row: Row, *, global_toke
     instance("decision", decision, Decision)
     row = checked_row(config, row)
     if len(decision.tokens) != (1 if config.carrier is None else config.dp):
-        raise PlanError(f"decision has {len(decision.tokens)} dp ranks; pass what decide gave for this config")
+        raise PlanError(
+            f"decision has {len(decision.tokens)} dp ranks", "pass what decide gave for this config", field="decision"
+        )
     return action_of(config, decision, row, boolean("global_tokens", global_tokens))
 
 

@@ -44,7 +44,7 @@ def boolean(name: str, value: Any) -> bool:
     if value is True or value is False:
         return value
     if not isinstance(value, np.bool_):
-        raise PlanError(f"{name}={reprlib.repr(value)} is not a boolean; use True or False")
+        raise PlanError(f"{name}={reprlib.repr(value)} is not a boolean", "use True or False", field=name)
     return bool(value)
 
 
@@ -58,7 +58,9 @@ def wholes(name: str, values: Any, low: int = 0) -> tuple[int, ...]:
     else:
         listed = values.tolist() if hasattr(values, "tolist") else values
         if not isinstance(listed, list | tuple | range) or listed[MAX_TOKENS : MAX_TOKENS + 1]:
-            raise PlanError(f"{name}={reprlib.repr(values)} is not a list of counts; use one like (8, 16)")
+            raise PlanError(
+                f"{name}={reprlib.repr(values)} is not a list of counts", "use one like (8, 16)", field=name
+            )
         values = tuple(listed)
     if not values or (_INT.issuperset(map(type, values)) and min(values) >= low):
         return values  # type: ignore[no-any-return]

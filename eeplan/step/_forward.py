@@ -88,7 +88,9 @@ def _choices(config: Config, draft: bool, layer: int | None = None) -> Choices:
     if layer is None:
         return choices
     if not draft or config.draft is None or not config.draft.quantizations:
-        raise PlanError(f"layer={reprlib.repr(layer)} needs draft=True, and a Draft that lists its quantizations")
+        raise PlanError(
+            f"layer={reprlib.repr(layer)} needs draft=True, and a Draft that lists its quantizations", field="layer"
+        )
     layer = whole("layer", layer, 0, len(config.draft.quantizations) - 1)
     return config._draft_layers[layer] if config._draft_layers else choices
 
@@ -123,14 +125,16 @@ def plan_forward(
         counts = wholes("tokens_across_dp", tokens_across_dp)
         if len(counts) != config.dp or tokens not in counts:
             raise PlanError(
-                f"tokens_across_dp={reprlib.repr(counts)} does not fit; "
-                f"give one count for each of dp={config.dp} ranks, with tokens={tokens} among them"
+                f"tokens_across_dp={reprlib.repr(counts)} does not fit",
+                f"give one count for each of dp={config.dp} ranks, with tokens={tokens} among them",
+                field="tokens_across_dp",
             )
         busiest = whole("max(tokens_across_dp)", max(counts), 0, config.max_tokens)
     elif not can_skip_sync(config, draft=draft):
         raise PlanError(
-            f"tokens_across_dp=None would let the dp={config.dp} ranks plan differently and hang; "
-            f"pass every rank's count, such as ({tokens},) * {config.dp}"
+            f"tokens_across_dp=None would let the dp={config.dp} ranks plan differently and hang",
+            f"pass every rank's count, such as ({tokens},) * {config.dp}",
+            field="tokens_across_dp",
         )
 
     profile = boolean("profile", profile)

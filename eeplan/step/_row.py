@@ -70,9 +70,9 @@ class Batch:
         listed = 0 if mode is DECODE or mode in RESTING else requests
         if len(lens) != listed or len(prefixes) not in (0, listed) or len(starts) not in (0, listed):
             raise PlanError(
-                f"extend_lens, prefix_lens and logprob_starts have {len(lens)}, {len(prefixes)} and "
-                f"{len(starts)} items; with mode={mode.name} and requests={requests}, give {listed} each "
-                "(the last two may be left out)"
+                f"extend_lens, prefix_lens and logprob_starts have {len(lens)}, {len(prefixes)} and {len(starts)} "
+                "items",
+                f"with mode={mode.name} and requests={requests}, give {listed} each (the last two may be left out)",
             )
         total = whole("sum(extend_lens)", sum(lens), 0, MAX_TOKENS) if lens else 0
         if prefixes:
@@ -141,18 +141,23 @@ def sync_row(
     elif shutting_down or drain_state or last_step or gc_due or ready_to_depart:
         raise PlanError(
             "shutting_down, drain_state, last_step, gc_due and ready_to_depart have no place in a row of "
-            f"{config.row_width}; build the SyncConfig with row_width=16"
+            f"{config.row_width}",
+            "build the SyncConfig with row_width=16",
         )
 
     if config.draft_veto:
         row += (1 if boolean("draft_veto", draft_veto) else 0,)
     elif boolean("draft_veto", draft_veto):
-        raise PlanError("draft_veto=True has no place in the row; build the SyncConfig with draft_veto=True")
+        raise PlanError(
+            "draft_veto=True has no place in the row", "build the SyncConfig with draft_veto=True", field="draft_veto"
+        )
 
     if config.signal:
         row += (whole("signal", signal),)
     elif whole("signal", signal):
-        raise PlanError(f"signal={signal} has no place in the row; build the SyncConfig with signal=True")
+        raise PlanError(
+            f"signal={signal} has no place in the row", "build the SyncConfig with signal=True", field="signal"
+        )
     return _MadeRow(row)
 
 
@@ -161,7 +166,9 @@ def _counts_and_votes(config: SyncConfig, batch: Batch) -> Row:
     mode = batch.mode
     code = config._format.codes.get(mode)
     if code is None:
-        raise PlanError(f"mode={mode.name} has no number in a row of {config.row_width}; use row_width=8 or 11")
+        raise PlanError(
+            f"mode={mode.name} has no number in a row of {config.row_width}", "use row_width=8 or 11", field="mode"
+        )
     resting = mode in RESTING
 
     if batch.logprob_starts:
@@ -204,5 +211,5 @@ def _attention_pairs(batch: Batch) -> int:
 def checked_row(config: SyncConfig, values: Sequence[int]) -> Row:
     row = values if type(values) is _MadeRow else wholes("row", values)
     if len(row) != config.width or row[MODE] not in config._format.modes or sum(row) >> 63:
-        raise PlanError(f"row={reprlib.repr(row)} is not a row of this config; pass what sync_row gave")
+        raise PlanError(f"row={reprlib.repr(row)} is not a row of this config", "pass what sync_row gave", field="row")
     return row

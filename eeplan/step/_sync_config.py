@@ -58,8 +58,10 @@ class SyncConfig(Settings):
         one_of("row_width", self.row_width, FORMATS)
         if self.draft_veto and self.skip and self.dp > 1 and not self.dwdp:
             raise PlanError(
-                f"draft_veto=True cannot work with skip=True: a veto would not reach the dp={self.dp} ranks, "
-                "which would wait for each other in the drafter; use skip=False"
+                f"draft_veto=True cannot work with skip=True: a veto would not reach the dp={self.dp} ranks, which "
+                "would wait for each other in the drafter",
+                "use skip=False",
+                field="draft_veto",
             )
         ep = self.elastic_ep
         world = self.elastic_world
@@ -67,11 +69,14 @@ class SyncConfig(Settings):
             return
         if ep != self.ranks:
             raise PlanError(
-                f"elastic_ep={ep} is out of step with dp={self.dp}, tp={self.tp}, cp={self.cp}; "
-                f"use {self.ranks}, or change dp with it"
+                f"elastic_ep={ep} is out of step with dp={self.dp}, tp={self.tp}, cp={self.cp}",
+                f"use {self.ranks}, or change dp with it",
+                field="elastic_ep",
             )
         if world is None or world < self.ranks:
-            raise PlanError(f"elastic_world={world} cannot hold elastic_ep={ep}; use {ep} or more")
+            raise PlanError(
+                f"elastic_world={world} cannot hold elastic_ep={ep}", f"use {ep} or more", field="elastic_world"
+            )
 
     @derived
     def ranks(self) -> int:
@@ -111,7 +116,9 @@ class SyncConfig(Settings):
             return self.carrier.collective
         if size < expected and has_live_flags and self._format.outlives_faults and self.elastic_world is None:
             return "all_gather"  # the slots of the ranks that it lost keep the absent row
-        raise PlanError(f"group has {size} ranks and the config {expected}; build both for the same ranks")
+        raise PlanError(
+            f"group has {size} ranks and the config {expected}", "build both for the same ranks", field="group"
+        )
 
     @derived
     def _format(self) -> RowFormat:

@@ -50,11 +50,11 @@ class _Blocks:
         try:
             src, dst, src_block, dst_block = move
         except (TypeError, ValueError):
-            raise PlanError(f"the mapping returned {reprlib.repr(move)}; use kv.Leg or {_BLOCK_MOVE}") from None
+            raise PlanError(f"the mapping returned {reprlib.repr(move)}", f"use kv.Leg or {_BLOCK_MOVE}") from None
         if not self.suffice:
             raise PlanError(
-                "block moves describe only whole, equal blocks of one full-attention cache group; "
-                "return kv.Leg values or None for any other request"
+                "block moves describe only whole, equal blocks of one full-attention cache group",
+                "return kv.Leg values or None for any other request",
             )
         src, dst = whole("src_rank", src, 0, len(self.sources) - 1), whole("dst_rank", dst, 0, len(self.targets) - 1)
         src_block, dst_block = (whole("block", block, 0, MAX_BLOCK_ID) for block in (src_block, dst_block))
@@ -98,12 +98,18 @@ def check_mapping(
     convention. The search is seeded. Returns how many requests passed.
     """
     if not callable(mapping):
-        raise PlanError(f"mapping={reprlib.repr(mapping)} cannot be called; pass a function of one Request")
+        raise PlanError(
+            f"mapping={reprlib.repr(mapping)} cannot be called", "pass a function of one Request", field="mapping"
+        )
     if cases is None:
         plain = routes(models(kinds=["full"]), block_size=16, conventions=["vllm-ascend"])
         cases = requests(plain, whole_blocks=True)
     if not isinstance(cases, st.SearchStrategy):
-        raise PlanError(f"cases={reprlib.repr(cases)} is not a strategy; pass one such as eeplan.testing.requests()")
+        raise PlanError(
+            f"cases={reprlib.repr(cases)} is not a strategy",
+            "pass one such as eeplan.testing.requests()",
+            field="cases",
+        )
     passed = 0
     faults: dict[Request, tuple[str, Exception | None]] = {}
 
@@ -134,11 +140,11 @@ def check_mapping(
     try:
         smallest = hypothesis.find(cases, fails, settings=settings)
     except errors.Flaky:
-        raise PlanError("the mapping failed on a request and then passed it; keep no state between calls") from None
+        raise PlanError("the mapping failed on a request and then passed it", "keep no state between calls") from None
     except (errors.NoSuchExample, errors.Unsatisfiable):
         if not passed:
             raise PlanError(
-                "the mapping took no request, so nothing was checked; pass cases that it supports"
+                "the mapping took no request, so nothing was checked", "pass cases that it supports"
             ) from None
         return passed
     fault, cause = faults[smallest]

@@ -115,8 +115,8 @@ def _check_own_memory(config: Any, views: dict[str, dict[_Shape, tuple[torch.Ten
             owner = owners.setdefault((shape.place.table, tensors[0].data_ptr()), name)
             if owner != name:
                 raise PlanError(
-                    f"{owner} and {name} take turns in one buffer, so neither keeps its cache on the device; "
-                    "turn off layerwise reuse of the cache"
+                    f"{owner} and {name} take turns in one buffer, so neither keeps its cache on the device",
+                    "turn off layerwise reuse of the cache",
                 )
 
 

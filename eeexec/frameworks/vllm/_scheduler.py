@@ -87,7 +87,11 @@ class SchedulerSide:
 
     def _take(self, request: Any, params: dict[str, Any]) -> Refusal | None:
         if not self._config.kv_transfer_config.is_kv_consumer:
-            raise PlanError("do_remote_prefill=True reached a kv_producer; use kv_role kv_consumer or kv_both")
+            raise PlanError(
+                "do_remote_prefill=True reached a kv_producer",
+                "use kv_role kv_consumer or kv_both",
+                field="do_remote_prefill",
+            )
         offer = Offer.read(params, self._options.secret)
         is_sample = _SAMPLE_ID.fullmatch(request.request_id) is not None
         self._decode, refusal = self._decode.take(

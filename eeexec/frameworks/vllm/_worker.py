@@ -75,8 +75,10 @@ class WorkerSide:
     def _choose_transport(self, device: str) -> str:
         if self._config.kv_transfer_config.kv_buffer_device == "cpu" and device != "cpu":
             raise PlanError(
-                f'kv_buffer_device="cpu" asks for a copy in host memory, but eeplan moves the cache from the {device} '
-                "device itself; remove it"
+                'kv_buffer_device="cpu" asks for a copy in host memory, but eeplan moves the cache from the '
+                f"{device} device itself",
+                "remove it",
+                field="kv_buffer_device",
             )
         sleeps_unheard = self._config.model_config.enable_sleep_mode and not all(
             hasattr(need("vllm", f"{BASE}:KVConnectorBase_V1"), hook) for hook in SLEEP_HOOKS

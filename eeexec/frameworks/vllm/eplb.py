@@ -39,13 +39,17 @@ class DefaultEplbPolicy:
         loads = instance("weight", weight, torch.Tensor).detach().cpu().double().numpy()
         slots, rest = divmod(whole("num_replicas", num_replicas, 1), whole("num_ranks", num_ranks, 1))
         if rest:
-            raise PlanError(f"num_replicas={num_replicas} does not fill {num_ranks} ranks; use a multiple")
+            raise PlanError(
+                f"num_replicas={num_replicas} does not fill {num_ranks} ranks", "use a multiple", field="num_replicas"
+            )
         previous = None
         if old_global_expert_indices is not None:
             old = instance("old_global_expert_indices", old_global_expert_indices, torch.Tensor).cpu()
             if old.ndim != 2 or not old.numel() or old.shape[1] % slots:
                 raise PlanError(
-                    f"old_global_expert_indices has shape {tuple(old.shape)}; pass [layers, ranks x {slots}]"
+                    f"old_global_expert_indices has shape {tuple(old.shape)}",
+                    f"pass [layers, ranks x {slots}]",
+                    field="old_global_expert_indices",
                 )
             previous = experts.Placement(old.reshape(len(old), -1, slots).numpy())
         placement = experts.place(loads, num_ranks, slots, previous=previous, nodes=num_nodes, groups=num_groups)

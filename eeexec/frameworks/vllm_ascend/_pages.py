@@ -62,7 +62,8 @@ def cells(config: Any, cache: LayerCache, given: Any) -> list[Cells]:
     if config.parallel_config.prefill_context_parallel_size > 1:
         raise PlanError(
             f"{cache.name} has a recurrent state, which vllm-ascend may split among pcp ranks in a way that eeplan "
-            "does not know; use --prefill-context-parallel-size 1"
+            "does not know",
+            "use --prefill-context-parallel-size 1",
         )
     return state_cells(config, cache, given)
 
@@ -98,14 +99,14 @@ def _check_plain(cache: LayerCache, impl: Any, page_format: _Format) -> None:
         flags.append(f"tokens_per_state={spec.tokens_per_state}")
     if flags:
         raise PlanError(
-            f"{cache.name} has {', '.join(flags)}, whose pages eeplan cannot read; turn that off, or use one of "
-            "vllm-ascend's own connectors"
+            f"{cache.name} has {', '.join(flags)}, whose pages eeplan cannot read",
+            "turn that off, or use one of vllm-ascend's own connectors",
         )
 
 
 def _check_indexer_is_sharded_alike(cache: LayerCache) -> None:
     if cache.spec.sfa_dcp_replicated_indexer_size != 1 or cache.spec.indexer_cp_size != 1:
         raise PlanError(
-            f"{cache.name} is an indexer that deals out its tokens unlike the attention cache beside it; use "
-            "--decode-context-parallel-size 1, or one of vllm-ascend's own connectors"
+            f"{cache.name} is an indexer that deals out its tokens unlike the attention cache beside it",
+            "use --decode-context-parallel-size 1, or one of vllm-ascend's own connectors",
         )

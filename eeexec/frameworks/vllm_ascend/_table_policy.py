@@ -21,7 +21,11 @@ class TablePolicy:
         if by_slot.ndim == 4:
             by_slot = by_slot.sum(axis=0)
         if by_slot.shape != old.slots.shape:
-            raise PlanError(f"expert_workload has shape {by_slot.shape}; pass one load a slot, {old.slots.shape}")
+            raise PlanError(
+                f"expert_workload has shape {by_slot.shape}",
+                f"pass one load a slot, {old.slots.shape}",
+                field="expert_workload",
+            )
 
         layer, rank, slot = np.nonzero(old.slots >= 0)
         by_expert = np.zeros((old.layers, old.experts))

@@ -90,7 +90,8 @@ def get_kv_split_metadata_for_mamba(self: Any, req_meta: Any, req_idx: int, req_
     if self.tp_size % req_meta.remote_tp_size:
         raise PlanError(
             f"prefill tp={self.tp_size} is not a multiple of decode tp={req_meta.remote_tp_size}, and the connector "
-            "cannot split a state otherwise; use such a multiple"
+            "cannot split a state otherwise",
+            "use such a multiple",
         )
     routes, state = _routes(self.tp_size, (self.tp_size, 1, 1), (req_meta.remote_tp_size, 1, 1), 1), range(1)
     endpoints = _endpoints(routes.decode, req_meta)
@@ -155,7 +156,9 @@ def kv_alltoall_and_rearrange(
     if pd_tp_ratio <= 1:
         return None, None
     if key is None or value is None:
-        raise PlanError(f"pd_tp_ratio={pd_tp_ratio} regroups keys and values, but one is None; pass both")
+        raise PlanError(
+            f"pd_tp_ratio={pd_tp_ratio} regroups keys and values, but one is None", "pass both", field="pd_tp_ratio"
+        )
     group = need(_FRAMEWORK, "vllm_ascend.distributed.parallel_state:get_p_tp_group")().device_group
     keys, values = (gather_heads(t, group).view(len(t), t.shape[1], -1) for t in (key, value))
     return keys, values

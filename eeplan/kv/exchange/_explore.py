@@ -74,7 +74,7 @@ def explore(
     scenario, copy = one_of("scenario", scenario, SCENARIOS), one_of("copy", copy, COPIES)
     faults = whole("faults", faults, 0, 4)
     if advance is not None and not callable(advance):
-        raise PlanError(f"advance={advance!r} is not a function; pass one like exchange.advance")
+        raise PlanError(f"advance={advance!r} is not a function", "pass one like exchange.advance", field="advance")
     system = System(CASES[scenario], copy, advance or real_advance)
     search = Search(system, system.start(faults))
     faultless_ends = []

@@ -61,7 +61,7 @@ class Machine:
     def advance(self, event: p.Event) -> tuple[Self, tuple[p.Effect, ...]]:
         if type(event) not in self.HANDLERS:
             raise PlanError(
-                f"{type(event).__name__} is not an event of {type(self).__name__}; pass it to the other end"
+                f"{type(event).__name__} is not an event of {type(self).__name__}", "pass it to the other end"
             )
         after = object.__new__(type(self))
         vars(after).update(vars(self), _effects=[], _touched={})
@@ -140,7 +140,9 @@ class Machine:
 
     def _claim(self, name: str, use: int) -> None:
         if name in self.names:
-            raise PlanError(f"name={name!r} is already in progress; give each chunk or layer its own name")
+            raise PlanError(
+                f"name={name!r} is already in progress", "give each chunk or layer its own name", field="name"
+            )
         self.names = self.names.set(name, use)
 
     def _blame(self, cause: p.Cause, name: str, peer: int, reason: str) -> p.Failure:

@@ -297,7 +297,7 @@ class ReceiverState(Inflow):
         if self.connections[peer].ready:
             raise PlanError("the peer broke the protocol: it says Hello twice")
         if hello.profile.holding.rank != source.rank:
-            raise PlanError(f"prefill rank {hello.profile.holding.rank} listens there; list `senders` in rank order")
+            raise PlanError(f"prefill rank {hello.profile.holding.rank} listens there", "list `senders` in rank order")
         terms = Terms(hello.profile, self.profile)
         self.sources = self.sources.set(peer, Source(source.rank, source.address))
         self.troubles = self.troubles.without(source.rank)

@@ -132,7 +132,7 @@ class SenderState(Outflow):
         if job in self.wants or len(want.name) > p.MAX_NAME:
             raise PlanError("the peer broke the protocol: a Want is malformed or repeated")
         if self.connections[peer].jobs >= p.MAX_REQUESTS:
-            raise PlanError("too many requests wait for the sender; keep fewer in progress")
+            raise PlanError("too many requests wait for the sender", "keep fewer in progress")
         self.wants = self.wants.set(job, want)
         self.waiting = self.waiting.set(want.name, (*self.waiting.get(want.name, ()), job))
         self._count_jobs(peer, +1)
@@ -177,9 +177,9 @@ class SenderState(Outflow):
         if not want.keep:
             coverage = coverage or Coverage.of_request(assignment, self.profile.holding.rank)
             if not coverage.includes(assignment.transfer):
-                raise PlanError("its readers planned differently; give all the same routes, request and request_key")
+                raise PlanError("its readers planned differently", "give all the same routes, request and request_key")
         if assignment.digest(reader) != want.digest:
-            raise PlanError("the two sides planned differently; give both the same tokens, tables and request_key")
+            raise PlanError("the two sides planned differently", "give both the same tokens, tables and request_key")
         steps = terms.steps(assignment.legs.get(reader, ()), want.digest)
         self._change(use, coverage=coverage, jobs=request.jobs | {job})
         self._stop_waiting(job)

@@ -58,7 +58,11 @@ class DecodeRoom:
         try:
             pair = plan_pair(self.instance.model, prefill, self.instance.description)
             if self.number == 0:
-                raise PlanError("bootstrap_room=0 is what SGLang reads as an empty aux row; use another number")
+                raise PlanError(
+                    "bootstrap_room=0 is what SGLang reads as an empty aux row",
+                    "use another number",
+                    field="bootstrap_room",
+                )
         except PlanError as error:
             return attrs.evolve(self, contacts={ranks[0]: 0}).failed(Failure(str(error)))
         contacts = {ranks[rank]: rank for rank in sorted(pair.contacts(self.rank, self.number))}

@@ -87,7 +87,7 @@ def loads(line: bytes) -> Message:
         kind = _KINDS[fields["kind"]]
         return kind(**{field.name: _typed(fields[field.name], field.type) for field in attrs.fields(kind)})
     except (ValueError, RecursionError, LookupError, TypeError) as error:
-        raise PlanError(f"a message is not one of eeplan's ({error!r}); check the port") from None
+        raise PlanError(f"a message is not one of eeplan's ({error!r})", "check the port") from None
 
 
 def _typed(value: Any, kind: Any) -> Any:

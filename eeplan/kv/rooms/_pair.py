@@ -46,7 +46,7 @@ def _read(description: str) -> tuple[Layout, dict[str, str]]:
     try:
         fields = json.loads(description)
         if fields["version"] != VERSION:
-            raise PlanError(f"format {fields['version']} met format {VERSION}; run one eeplan release on both sides")
+            raise PlanError(f"format {fields['version']} met format {VERSION}", "run one eeplan release on both sides")
         stages = fields["stages"]
         layout = Layout(
             tp=fields["tp"], pp=len(stages), layer_split=stages, block_size=fields["page_size"], convention="sglang"
@@ -64,8 +64,9 @@ def plan_pair(model: Model, prefill: str, decode: str) -> "Pair":
     for name in prefill_terms | decode_terms:
         if prefill_terms.get(name) != decode_terms.get(name):
             raise PlanError(
-                f"the two servers differ in their {name}: prefill has {prefill_terms.get(name)} "
-                f"and decode has {decode_terms.get(name)}; start both with the same"
+                f"the two servers differ in their {name}: prefill has {prefill_terms.get(name)} and decode has "
+                f"{decode_terms.get(name)}",
+                "start both with the same",
             )
     return Pair(plan_routes(model, prefill_layout, decode_layout))
 

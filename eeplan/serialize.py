@@ -78,7 +78,7 @@ def loads(text: str | bytes) -> Any:
         raise PlanError(
             f"loads takes JSON text of at most {_MAX_CHARACTERS:,} characters",
             "pass what dumps returned",
-            field="loads",
+            field="text",
         )
     try:
         document = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)

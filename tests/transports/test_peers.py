@@ -292,7 +292,14 @@ def test_unregister_names_the_ranks_whose_copies_are_stuck(pair, monkeypatch):
     sender, receiver, request = pair
     entered, go_on = threading.Event(), threading.Event()
     move = Engine.move
-    monkeypatch.setattr(Engine, "move", lambda *args: (entered.set(), go_on.wait(LONG), move(*args)))
+
+    def stuck_on_decode(engine, effect):
+        if not engine._sending:
+            entered.set()
+            go_on.wait(LONG)
+        move(engine, effect)
+
+    monkeypatch.setattr(Engine, "move", stuck_on_decode)
     sender.hold("a")
     receiver.fetch("a", request.bind(), [sender.address])
     assert entered.wait(LONG)

@@ -5,11 +5,11 @@ class PlanError(ValueError):
     """A refused input. Its text is the cause, then the cure; a program reads the attributes instead.
 
     `cause` says what is wrong, `cure` what would work, and `field` which input to change. The last two are empty where
-    there is no single answer.
+    there is no single answer. `details` follow the text in `args`, as in any exception.
     """
 
-    def __init__(self, cause: object = "", cure: str = "", *, field: str = "") -> None:
-        super().__init__(f"{cause}; {cure}" if cure else cause)
+    def __init__(self, cause: object = "", cure: str = "", *details: object, field: str = "") -> None:
+        super().__init__(f"{cause}; {cure}" if cure else cause, *details)
         self.cause = str(cause)
         self.cure = cure
         self.field = field

@@ -12,6 +12,7 @@ from pathlib import Path
 import attrs
 
 from eeexec import cli
+from eeplan import PlanError
 
 ROOT = Path(__file__).parents[1]
 RECORD = ROOT / "tests/stored/api.txt"
@@ -35,7 +36,10 @@ def _promises(name, value):
     if inspect.isclass(value) and issubclass(value, enum.Enum):
         yield from (f"{name}.{member.name} = {member.value!r}" for member in value)
     elif inspect.isclass(value):
-        yield from list(_parameters(name, value)) or [name]
+        signature = list(_parameters(name, value))
+        yield from signature
+        if not signature or value is PlanError:  # It was released without a signature of its own.
+            yield name
         ours = [base for base in value.__mro__ if base.__module__.startswith(("eeplan", "eeexec"))]
         yield from (f"{name} is a {base.__name__}" for base in value.__mro__[1:-2] if issubclass(value, Exception))
         for member in sorted({member for base in ours for member in vars(base) if not member.startswith("_")}):

@@ -1,6 +1,7 @@
 """How one serving instance spreads a model's cache over its ranks."""
 
 import itertools
+from bisect import bisect_left
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -19,7 +20,10 @@ CONVENTIONS: tuple[Convention, ...] = ("vllm-ascend", "vllm", "sglang")
 
 
 class Share(NamedTuple):
-    """Tokens are dealt to `ways` holders in stripes of `interleave`; this is the hand of holder `turn`."""
+    """What cp rank `turn` of `ways` holds, when positions are dealt out in stripes of `interleave`.
+
+    A position is a token, or in a compressed cache group a cell. `interleave` and `block_size` count positions.
+    """
 
     turn: int
     ways: int
@@ -38,6 +42,26 @@ class Shard(NamedTuple):
     layers: tuple[int, ...]
     heads: range
     share: Share
+
+
+def table_length(group: CacheGroup, share: Share, tokens: int) -> int:
+    """The entries of a block table for a request of `tokens`. All of an instance's ranks use one table."""
+    if group.kind == "state":
+        positions = 1
+    elif group.kind == "ring":
+        positions = group.window
+    else:
+        positions = share._replace(turn=0).before(-(-tokens // group.tokens_per_cell))
+    return -(-positions // share.block_size)
+
+
+def _blocks_held(group: CacheGroup, share: Share, tokens: int) -> int:
+    """The blocks that a request keeps: its table's, less those that a window has left behind."""
+    if not tokens:
+        return 0
+    first = 0 if group.is_private else group.positions(range(tokens), range(tokens)).start
+    left_behind = share._replace(turn=share.ways - 1).before(first) // share.block_size
+    return table_length(group, share, tokens) - left_behind
 
 
 def _block_sizes(sizes: Any) -> int | tuple[tuple[str, int], ...]:
@@ -69,6 +93,7 @@ class Layout:
 
     Ranks count `(pp_rank * pcp + pcp_rank) * tp + tp_rank`. `block_size` is a number, or a mapping by cache
     group. Context parallelism deals tokens out `interleave` at a time: by default a block, or 1 in SGLang.
+    Both count tokens, and a compressed cache group rounds them up to whole cells.
     `layer_split` gives each pipeline stage's layer count. `convention` names the framework whose rules apply.
     """
 
@@ -160,6 +185,20 @@ class Layout:
         stages = self.stages(model)
         return {group.name: tuple(self._shards(group, stages)) for group in model.groups}
 
+    def cache_bytes(self, model: Model, tokens: int, *, draft: bool = False) -> tuple[int, ...]:
+        """The bytes that each rank holds, in whole blocks, for one request of `tokens`."""
+        tokens = whole("tokens", tokens)
+        by_group = self.shards(model)
+        end = model.layers + model.draft_layers if instance("draft", draft, bool) else model.layers
+        sizes = [0] * self.ranks
+        for group in model.groups:
+            shards = by_group[group.name]
+            share = shards[0].share
+            head_bytes = _blocks_held(group, share, tokens) * share.block_size * group.cell_bytes
+            for rank, shard in enumerate(shards):
+                sizes[rank] += bisect_left(shard.layers, end) * len(shard.heads) * head_bytes
+        return tuple(sizes)
+
     def _check_heads(self, groups: tuple[CacheGroup, ...]) -> None:
         """Tensor parallelism splits or replicates heads, and dcp deals tokens among a head's replicas."""
         for group in groups:
@@ -183,7 +222,7 @@ class Layout:
                 )
 
     def _fits(self, group: CacheGroup, tp: int, dcp: int) -> bool:
-        if group.kind == "state":
+        if group.is_private:
             dcp = 1
         elif self.convention == "sglang":
             tp, dcp = tp // dcp, 1
@@ -201,12 +240,12 @@ class Layout:
         )
 
     def _shards(self, group: CacheGroup, stages: tuple[range, ...]) -> Iterable[Shard]:
-        state = group.kind == "state"
-        block_size = 1 if state else self._block_size(group)
-        splits = min(group.heads, self.tp // self.dcp if self.convention == "sglang" and not state else self.tp)
+        ratio = group.tokens_per_cell
+        block_size = 1 if group.kind == "state" else -(-self._block_size(group) // ratio)
+        ways = 1 if group.is_private else self._ways
+        splits = min(group.heads, self.tp // ways if self.convention == "sglang" else self.tp)
         width = group.heads // splits
-        ways = 1 if state else self._ways
-        interleave = self.interleave if self.interleave and ways > 1 else block_size
+        interleave = -(-self.interleave // ratio) if self.interleave and ways > 1 else block_size
         for stage in stages:
             layers = tuple(layer for layer in group.layers if layer in stage)
             for pcp_rank, tp_rank in itertools.product(range(self.pcp), range(self.tp)):

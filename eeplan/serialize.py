@@ -1,6 +1,6 @@
 """Plans' inputs and expert placements as versioned JSON.
 
-A document is `{"format": "eeplan", "version": 1, "type": ..., "value": ...}`. Loading builds each value through
+A document is `{"format": "eeplan", "version": 2, "type": ..., "value": ...}`. Loading builds each value through
 its public constructor, so text from anywhere is checked like any other input. The keys are written out
 here rather than taken from the classes, so that a change to a class cannot change the format unnoticed.
 """
@@ -22,13 +22,14 @@ from eeplan.model import CacheGroup, Model, Part
 
 __all__ = ["VERSION", "dumps", "loads"]
 
-VERSION = 1
+VERSION = 2
 _MAX_CHARACTERS = 2**28
 
 # Each stored class, its keys, and the class of what a key holds (in brackets: a list of it).
 _KEYS: dict[type, dict[str, Any]] = {
     Part: dict.fromkeys(("name", "size", "dtype")),
-    CacheGroup: dict.fromkeys(("name", "layers", "heads", "kind", "window", "follows")) | {"parts": [Part]},
+    CacheGroup: dict.fromkeys(("name", "layers", "heads", "kind", "window", "follows", "tokens_per_cell"))
+    | {"parts": [Part]},
     Model: dict.fromkeys(("name", "layers", "draft_layers", "query_heads", "experts", "top_k", "unmodelled"))
     | {"groups": [CacheGroup]},
     Layout: dict.fromkeys(("tp", "pp", "pcp", "dcp", "block_size", "interleave", "layer_split", "convention")),
@@ -48,6 +49,8 @@ _KEYS: dict[type, dict[str, Any]] = {
     range: dict.fromkeys(("start", "stop")),
 }
 _TYPES = {kind.__name__: kind for kind in _KEYS if kind is not range}
+# What each version added, with the value that an older document means: (version, class, key, value).
+_ADDED: tuple[tuple[int, type, str, Any], ...] = ((2, CacheGroup, "tokens_per_cell", 1),)
 _TABLES = ("src_blocks", "dst_blocks")
 
 
@@ -92,7 +95,7 @@ def loads(text: str | bytes) -> Any:
             "upgrade eeplan",
             field="version",
         )
-    return _build("value", document.get("value"), _TYPES[one_of("type", document.get("type"), _TYPES)])
+    return _build("value", document.get("value"), _TYPES[one_of("type", document.get("type"), _TYPES)], version)
 
 
 def _object(name: str, data: Any, keys: list[str]) -> dict[str, Any]:
@@ -103,21 +106,26 @@ def _object(name: str, data: Any, keys: list[str]) -> dict[str, Any]:
     return dict(data)
 
 
-def _build(name: str, data: Any, kind: Any) -> Any:
+def _build(name: str, data: Any, kind: Any, version: int) -> Any:
     if kind is None:
         return data
     if isinstance(kind, list):
-        return [_build(name, item, kind[0]) for item in items(name, data, 2**16)]
-    fields = _object(name, data, [*_KEYS[kind], *(_TABLES if kind is kv.Transfer else ())])
+        return [_build(name, item, kind[0], version) for item in items(name, data, 2**16)]
+    later = {key: value for since, owner, key, value in _ADDED if owner is kind and since > version}
+    keys = [key for key in _KEYS[kind] if key not in later]
+    fields = _object(name, data, [*keys, *(_TABLES if kind is kv.Transfer else ())]) | later
     for key, inner in _KEYS[kind].items():
-        fields[key] = _routes(json.dumps(fields[key])) if inner is kv.Routes else _build(key, fields[key], inner)
+        if inner is kv.Routes:
+            fields[key] = _routes(json.dumps(fields[key]), version)
+        else:
+            fields[key] = _build(key, fields[key], inner, version)
     special: dict[type, Callable[..., Any]] = {range: _range, kv.Transfer: _transfer}
     return special.get(kind, kind)(**fields)
 
 
 @functools.lru_cache(maxsize=32)  # A sender loads a transfer for each fetch, mostly on the same routes.
-def _routes(text: str) -> Any:
-    return _build("routes", json.loads(text), kv.Routes)
+def _routes(text: str, version: int) -> Any:
+    return _build("routes", json.loads(text), kv.Routes, version)
 
 
 def _range(start: int, stop: int) -> range:

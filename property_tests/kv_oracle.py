@@ -14,7 +14,7 @@ def _stage(model, layout, stage):
 
 
 def held(model, layout, rank, tables, tokens):
-    """place -> token, for all that `rank` holds of `tokens`. A state is token -1."""
+    """place -> token, for all that `rank` holds of `tokens`. A state is token -1; a cell is its last token."""
     (stage, pcp_rank), tp_rank = divmod(rank // layout.tp, layout.pcp), rank % layout.tp
     cp, cp_rank = {
         "vllm-ascend": (layout.pcp * layout.dcp, pcp_rank * layout.dcp + tp_rank % layout.dcp),
@@ -24,14 +24,19 @@ def held(model, layout, rank, tables, tokens):
     places = {}
     for group in model.groups:
         tp, index, table = layout.tp, tp_rank, tables[group.name]
+        block = layout.block_size if isinstance(layout.block_size, int) else dict(layout.block_size)[group.name]
         if group.kind == "state":
             slots = {table[0]: -1}
+        elif group.kind == "ring":
+            ring = [table[n] * block + offset for n in range(-(-group.window // block)) for offset in range(block)]
+            slots = {ring[t % len(ring)]: t for t in range(tokens.stop)}
         else:
-            block = layout.block_size if isinstance(layout.block_size, int) else dict(layout.block_size)[group.name]
-            stripe, slots = layout.interleave or block, {}
+            ratio = group.tokens_per_cell
+            stripe, block, slots = -(-(layout.interleave or block) // ratio), -(-block // ratio), {}
             for t in tokens:
-                if t // stripe % cp == cp_rank:
-                    p = t // (stripe * cp) * stripe + t % stripe
+                cell = t // ratio
+                if t % ratio == ratio - 1 and cell // stripe % cp == cp_rank:
+                    p = cell // (stripe * cp) * stripe + cell % stripe
                     slots[table[p // block] * block + p % block] = t
             if layout.convention == "sglang":
                 tp, index = tp // cp, index // cp
@@ -49,6 +54,8 @@ def wanted(case, rank):
     def moves(group, token):
         if group.kind == "state":
             return last in case.tokens
+        if group.kind == "ring":
+            return last in case.tokens and last - token < group.window
         if group.kind == "chunked":
             return token // group.window == last // group.window
         return group.kind == "full" or last - token < group.window

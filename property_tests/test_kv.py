@@ -8,12 +8,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from eeplan import kv, serialize
-from eeplan.testing import requests
+from eeplan.testing import models, requests, routes
 from property_tests.kv_oracle import cells_of, held, wanted
+
+REQUESTS = requests(routes(models() | models(irregular=True)))
 
 
 @settings(max_examples=300)
-@given(requests())
+@given(REQUESTS)
 def test_every_wanted_cell_arrives_once_from_a_rank_that_holds_it(case):
     routes, transfer = case.routes, case.bind()
     sent = [leg for rank in range(routes.prefill.ranks) for leg in transfer.sends(rank)]
@@ -29,7 +31,7 @@ def test_every_wanted_cell_arrives_once_from_a_rank_that_holds_it(case):
     kv.check(transfer)
 
 
-@given(requests(), st.data())
+@given(REQUESTS, st.data())
 def test_chunks_and_layers_add_up_to_what_both_sides_expect_without_tables(case, data):
     routes, request = case.routes, case.request
     cuts = sorted(data.draw(st.lists(st.integers(request.start, request.stop), max_size=3)))
@@ -51,7 +53,7 @@ def test_chunks_and_layers_add_up_to_what_both_sides_expect_without_tables(case,
         assert routes.senders_to(rank, request, request_key=case.request_key) == expected
 
 
-@given(requests(), st.integers(1, 200))
+@given(REQUESTS, st.integers(1, 200))
 def test_packs_hold_the_same_cells_within_their_budget(case, cells):
     for leg in case.bind().receives(0):
         packs = leg.split(cells * leg.cell_bytes)
@@ -59,7 +61,7 @@ def test_packs_hold_the_same_cells_within_their_budget(case, cells):
         assert Counter(cell for pack in packs for cell in cells_of(pack)) == Counter(cells_of(leg))
 
 
-@given(requests())
+@given(REQUESTS)
 def test_a_stored_transfer_opens_equal(case):
     transfer = case.bind()
     again = serialize.loads(serialize.dumps(transfer))

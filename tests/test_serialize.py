@@ -21,16 +21,38 @@ def values():
     return [model, prefill, routes, transfer, kv.Extent(1, 64, 12, logical_size=8), memory, placement]
 
 
+def values_since_version_2():
+    compressed = CacheGroup("compressed", [0], 1, [Part("scale", 2, "float8_e8m0fnu")], tokens_per_cell=4)
+    ring = CacheGroup("ring", [0], 1, [Part("ids", 1, "int32")], kind="ring", window=8)
+    routes = kv.plan_routes(Model(1, [compressed, ring]), Layout(block_size=8), Layout(tp=2, block_size=4))
+    return [routes.bind(range(5, 22), [4, 1, 3], [9, 8, 7, 6, 5])]
+
+
+VALUES = {1: values(), 2: values() + values_since_version_2()}
+
+
+def stored(version):
+    return (STORED / f"version-{version}.jsonl").read_text().splitlines()
+
+
 @pytest.mark.parametrize("version", range(1, serialize.VERSION + 1))
 def test_every_format_version_opens_whole(version):
-    documents = (STORED / f"version-{version}.jsonl").read_text().splitlines()
-    assert list(map(serialize.loads, documents)) == values()
+    assert list(map(serialize.loads, stored(version))) == VALUES[version]
 
 
 def test_the_format_changes_only_with_its_version():
-    assert (
-        list(map(serialize.dumps, values())) == (STORED / f"version-{serialize.VERSION}.jsonl").read_text().splitlines()
-    )
+    assert list(map(serialize.dumps, VALUES[serialize.VERSION])) == stored(serialize.VERSION)
+
+
+def test_an_old_document_is_saved_again_as_the_same_value_in_the_new_format():
+    assert [serialize.dumps(serialize.loads(document)) for document in stored(1)] == stored(2)[: len(stored(1))]
+
+
+def test_each_version_has_its_own_keys():
+    with pytest.raises(PlanError, match="unknown key 'tokens_per_cell'"):
+        serialize.loads(stored(2)[0].replace('"version": 2', '"version": 1'))
+    with pytest.raises(PlanError, match="lacks 'tokens_per_cell'"):
+        serialize.loads(stored(1)[0].replace('"version": 1', '"version": 2'))
 
 
 def test_text_may_be_saved_in_other_ways():
@@ -41,7 +63,7 @@ def test_text_may_be_saved_in_other_ways():
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 2', "upgrade eeplan"),
+        ('"version": 2', '"version": 3', "upgrade eeplan"),
         ('"eeplan"', '"other"', "pass what dumps returned"),
         ('"Layout"', '"Layuot"', "did you mean 'Layout'"),
         ('"tp": 2', '"tp": 0', "tp=0 is too small"),
@@ -60,7 +82,7 @@ def test_only_inputs_are_stored():
         serialize.dumps(values()[3].sends(0)[0])
 
 
-@given(st.sampled_from(values()), st.sampled_from([None, True, -1, 3, 2**70, 1.5, "x", [], [[]], [1], {}]), st.data())
+@given(st.sampled_from(VALUES[2]), st.sampled_from([None, True, -1, 3, 2**70, 1.5, "x", [], [[]], [1], {}]), st.data())
 def test_any_damage_is_refused_or_gives_a_sound_value(value, junk, data):
     document = parent = json.loads(serialize.dumps(value))
     key = "value"

@@ -24,6 +24,7 @@ from eeplan import Layout, PlanError, kv
 from eeplan._values import Ints
 from eeplan.kv._check import deal
 from eeplan.kv._tables import Blocks
+from eeplan.layout import table_length
 from eeplan.views import format_bytes
 
 _MAX_LOCAL_RANKS = 64
@@ -87,8 +88,7 @@ class Rehearsal:
         """How many blocks each group gets: what the prompt needs, and a few that must stay untouched."""
         counts = {}
         for name, (shard, *_) in layout.shards(self.routes.model).items():
-            positions = 1 if self.routes.model.group(name).kind == "state" else shard.share.before(self.tokens.stop)
-            counts[name] = -(-positions // shard.share.block_size) + 2
+            counts[name] = table_length(self.routes.model.group(name), shard.share, self.tokens.stop) + 2
         return counts
 
     def _cache_bytes(self, layout: Layout) -> int:
@@ -103,12 +103,14 @@ class Rehearsal:
         """(name, bytes as they are, bytes as they should be) for each tensor of the cache."""
         model = self.routes.model
         for name, shards in cache.layout.shards(model).items():
-            (layers, heads, share), span = shards[cache.rank], model.group(name).positions(self.tokens, self.tokens)
+            group = model.group(name)
+            layers, heads, share = shards[cache.rank]
+            span = group.positions(self.tokens, self.tokens)
             tokens = np.arange(span.start, span.stop)
-            holder, slots = deal(tokens, share, Blocks(0, tables[name].astype(np.uint32).tobytes()))
+            holder, slots = deal(group, tokens, share, Blocks(0, tables[name].astype(np.uint32).tobytes()))
             tokens, slots = tokens[holder == share.turn], slots[holder == share.turn]
             for layer in layers:
-                for part, tensor in zip(model.group(name).parts, cache.tensors[name, layer], strict=True):
+                for part, tensor in zip(group.parts, cache.tensors[name, layer], strict=True):
                     actual = tensor.view(torch.uint8).flatten(0, 1)
                     wanted = np.zeros(actual.shape, np.uint8)
                     if layer < model.layers or self.routes.draft:

@@ -1,5 +1,6 @@
 """A second opinion on a transfer, token by token. It takes only the inputs of a plan, and shares no arithmetic."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
@@ -12,6 +13,7 @@ from eeplan.kv._reference import holders, moving
 from eeplan.kv._tables import Blocks
 from eeplan.kv._transfer import Transfer
 from eeplan.layout import Shard, Share
+from eeplan.model import CacheGroup
 
 
 def check(transfer: Transfer, legs: Iterable[Leg] | None = None) -> None:
@@ -39,8 +41,8 @@ def check(transfer: Transfer, legs: Iterable[Leg] | None = None) -> None:
     for group, tables in zip(groups, transfer._tables, strict=True):
         sources, targets = (holders(routes.model, layout, group) for layout in (routes.prefill, routes.decode))
         tokens = moving(group, transfer.tokens, transfer.request)
-        owner, src_slots = deal(tokens, sources[0].share, tables[0])
-        holder, dst_slots = deal(tokens, targets[0].share, tables[1])
+        owner, src_slots = deal(group, tokens, sources[0].share, tables[0])
+        holder, dst_slots = deal(group, tokens, targets[0].share, tables[1])
         by_slot = np.lexsort((dst_slots, holder))
         bounds = np.searchsorted(holder[by_slot], np.arange(targets[0].share.ways + 1))
         for rank, target in enumerate(targets):
@@ -60,10 +62,12 @@ def check(transfer: Transfer, legs: Iterable[Leg] | None = None) -> None:
             _once(f"decode rank {rank}, {group.name}", wanted, tokens[mine], counts)
 
 
-def deal(tokens: Ints, share: Share, table: Blocks) -> tuple[Ints, Ints]:
+def deal(group: CacheGroup, tokens: Ints, share: Share, table: Blocks) -> tuple[Ints, Ints]:
     """Each token's context-parallel rank, and its slot there."""
     _, ways, stripe, block_size = share
     position = tokens // (stripe * ways) * stripe + tokens % stripe
+    if group.kind == "ring":
+        position %= math.ceil(group.window / block_size) * block_size
     entries = position // block_size - table.first
     if (unread := (entries < 0) | (entries >= len(table.ids))).any():
         raise PlanError(f"token {tokens[unread][0]} arrives 0 times: the plan never read its entry of the block table")

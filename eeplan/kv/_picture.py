@@ -60,17 +60,26 @@ def _links(flow: Flow, number: int) -> dict[Cell, float]:
     return {(src, dst): size for src in alone.every_sender() for dst, size in alone.receivers_of(src).items()}
 
 
+def _why_not(group: CacheGroup, positions: range) -> str:
+    if group.is_private and not positions:
+        return f"the {group.kind} moves with the last chunk"
+    if group.tokens_per_cell > 1:
+        return f"its cell of {group.tokens_per_cell} tokens is not complete"
+    return "it is outside the window"
+
+
 def _path(transfer: Transfer, number: int, token: int) -> _Path:
     wiring, positions = transfer._flow.groups[number]
-    state = wiring.group.kind == "state"
-    if (position := 0 if state else token) not in positions:
-        why = "the state moves with the last chunk" if state else "it is outside the window"
-        return _Path(token, frozenset(), f"Token {token:,} does not move here: {why}.")
+    group = wiring.group
+    state = group.kind == "state"
+    position = 0 if state else token // group.tokens_per_cell
+    if position not in positions:
+        return _Path(token, frozenset(), f"Token {token:,} does not move here: {_why_not(group, positions)}.")
     links = _links(attrs.evolve(transfer._flow, groups=[(wiring, range(position, position + 1))]), 0)
     places = []
     for side, (name, shards) in enumerate((("prefill", wiring.sources), ("decode", wiring.targets))):
         ranks, share = sorted({link[side] for link in links}), shards[0].share
-        _, (slot,) = deal(np.array([position]), share, transfer._tables[number][side])
+        _, (slot,) = deal(group, np.array([position]), share, transfer._tables[number][side])
         block, offset = divmod(slot, share.block_size)
         brief = format_ranges(ranks)
         who = f"{name} rank{'s' * (len(ranks) > 1)} {brief}" if len(brief) < 30 else plural(len(ranks), f"{name} rank")
@@ -115,7 +124,9 @@ def _moving(flow: Flow) -> Row:
         if positions and wiring.group.kind == "state":
             spans.append(Span(lane, 0, end, "main", "one state stands for them all"))
         elif positions:
-            spans.append(Span(lane, positions.start, positions.stop, "main", plural(len(positions), "token")))
+            ratio = wiring.group.tokens_per_cell
+            label = plural(len(positions), "token" if ratio == 1 else "cell")
+            spans.append(Span(lane, positions.start * ratio, positions.stop * ratio, "main", label))
     names = Axis("", len(groups), names=[wiring.group.name for wiring, _ in groups])
     lanes = Lanes(spans, Axis("token", end, unit="number"), names)
     return Row("Which of the prompt's tokens move", [lanes], [("main", "moves"), ("muted", "does not")])
@@ -123,8 +134,14 @@ def _moving(flow: Flow) -> Row:
 
 def _kind(group: CacheGroup) -> str:
     window = f"{group.window:,} tokens"
-    kinds = {"sliding": f"a window of {window}", "chunked": f"chunks of {window}", "state": "a recurrent state"}
-    return kinds.get(group.kind, "all tokens")
+    kinds = {
+        "full": "all tokens" if group.tokens_per_cell == 1 else f"a cell for every {group.tokens_per_cell} tokens",
+        "sliding": f"a window of {window}",
+        "chunked": f"chunks of {window}",
+        "state": "a recurrent state",
+        "ring": f"a ring of {window}",
+    }
+    return kinds[group.kind]
 
 
 def _group(routes: Routes, flow: Flow, number: int, links: dict[Cell, float], path: _Path | None) -> Row:

@@ -4,6 +4,8 @@ It repeats the rules of `Layout.shards` and `CacheGroup.positions` on purpose, i
 between the two: a fault in shared code would pass its own check.
 """
 
+import math
+
 import numpy as np
 
 from eeplan._values import Ints
@@ -16,7 +18,13 @@ def moving(group: CacheGroup, tokens: range, request: range) -> Ints:
     last = request.stop - 1
     if group.kind == "state":
         return np.array([0] if last in tokens else [], np.int64)
+    if group.kind == "ring":
+        kept = np.array(range(request.stop)[-group.window :], np.int64)
+        return kept if last in tokens else kept[:0]
     chunk: Ints = np.arange(tokens.start, tokens.stop)
+    if group.tokens_per_cell > 1:  # A cell moves with the token that completes it.
+        completing = chunk[(chunk + 1) % group.tokens_per_cell == 0]
+        chunk = completing // group.tokens_per_cell
     if group.kind == "sliding":
         chunk = chunk[last - chunk < group.window]
     if group.kind == "chunked":
@@ -48,7 +56,7 @@ def _stage_of_each_layer(model: Model, layout: Layout) -> list[int]:
 
 def _heads(layout: Layout, group: CacheGroup, tp_rank: int) -> range:
     ranks = layout.tp
-    if layout.convention == "sglang" and group.kind != "state":  # Consecutive ranks hold the same heads.
+    if layout.convention == "sglang" and group.kind not in ("state", "ring"):  # Consecutive ranks hold the same heads.
         ranks //= layout.dcp
         tp_rank //= layout.dcp
     if ranks >= group.heads:
@@ -66,7 +74,10 @@ def _share(layout: Layout, group: CacheGroup, pcp_rank: int, tp_rank: int) -> Sh
     else:
         sizes = dict(layout.block_size)
         block_size = sizes[group.name if group.name in sizes else str(group.follows)]
-    stripe = layout.interleave or block_size
+    if group.kind == "ring":
+        return Share(0, 1, block_size, block_size)
+    stripe = math.ceil((layout.interleave or block_size) / group.tokens_per_cell)
+    block_size = math.ceil(block_size / group.tokens_per_cell)
     if layout.convention == "vllm-ascend":
         return Share(pcp_rank * layout.dcp + tp_rank % layout.dcp, layout.pcp * layout.dcp, stripe, block_size)
     if layout.convention == "vllm":

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from eeplan._values import whole
 from eeplan.errors import PlanError
-from eeplan.layout import Share
+from eeplan.layout import Share, table_length
 from eeplan.model import CacheGroup
 
 MAX_BLOCK_ID = 2**32 - 1
@@ -63,7 +63,7 @@ def read(name: str, tables: Any, group: CacheGroup, share: Share, tokens: range)
                 f"{name} has no table for cache group {group.name!r}, only for {list(tables)}", "add one", field=name
             )
         name, table = f"{name}[{key!r}]", tables[key]
-    first, stop = _needed(share, tokens)
+    first, stop = (0, table_length(group, share, tokens.stop)) if group.kind == "ring" else _needed(share, tokens)
     ids: Any
     try:
         if type(table) is not Blocks:
@@ -79,9 +79,10 @@ def read(name: str, tables: Any, group: CacheGroup, share: Share, tokens: range)
             f"{name}={reprlib.repr(table)} is not a block table", "pass a list of block ids", field=name
         ) from None
     if len(ids) < stop - first:
+        ratio = group.tokens_per_cell
         raise PlanError(
-            f"{name} has {len(table)} blocks, but tokens {tokens.start} to {tokens.stop - 1} need {stop} "
-            f"({share.block_size} tokens a block, dealt to {share.ways})",
+            f"{name} has {len(table)} blocks, but tokens {tokens.start * ratio} to {tokens.stop * ratio - 1} need "
+            f"{stop} ({share.block_size * ratio} tokens a block, dealt to {share.ways})",
             "pass the table from the request's first block",
             field=name,
         )
@@ -98,6 +99,12 @@ def read(name: str, tables: Any, group: CacheGroup, share: Share, tokens: range)
         for index, block in enumerate(ids, first):
             whole(f"{name}[{index}]", block, 0, MAX_BLOCK_ID)
         raise
+
+
+def unrolled(ring: Blocks, share: Share, tokens: range) -> Blocks:
+    """A ring's blocks as an ordinary table for `tokens`, in which they come round again."""
+    first, stop = _needed(share, tokens)
+    return Blocks(first, ring.ids.take(np.arange(first, stop) % len(ring.ids)).tobytes())
 
 
 def refuse_repeats(name: str, blocks: Blocks) -> None:

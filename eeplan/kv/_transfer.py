@@ -8,7 +8,7 @@ from eeplan._values import Ints
 from eeplan.kv._flow import Flow
 from eeplan.kv._leg import Leg
 from eeplan.kv._runs import DST, LENGTH, SRC, common
-from eeplan.kv._tables import Blocks
+from eeplan.kv._tables import Blocks, unrolled
 from eeplan.kv._wiring import Edge
 from eeplan.layout import Share
 from eeplan.views import Drawn, Record, format_bytes, format_ranges
@@ -71,12 +71,16 @@ class Transfer(Drawn):
         for number, edge in edges:
             wiring, positions = self._flow.groups[number]
             _, _, dst, layers, heads, src_share, dst_share = edge
+            group = wiring.group
             key = number, src_share, dst_share
             if (arrays := known.get(key)) is None:
-                if (runs := common(src_share, dst_share, positions, *self._tables[number])) is None:
+                src_table, dst_table = self._tables[number]
+                if group.kind == "ring" and positions:
+                    src_table = unrolled(src_table, src_share, positions)
+                    dst_table = unrolled(dst_table, dst_share, positions)
+                if (runs := common(src_share, dst_share, positions, src_table, dst_table)) is None:
                     continue
                 arrays = runs[SRC], runs[DST], runs[LENGTH]
-            group = wiring.group
             leg = Leg(edge.source(self._flow.key), dst, group.name, layers, heads, group.cell_bytes, *arrays)
             known[key] = leg.src_slots, leg.dst_slots, leg.lengths
             legs.append(leg)

@@ -16,12 +16,15 @@ ITEM_BYTES = {
     "bfloat16": 2,
     "float8_e4m3fn": 1,
     "float8_e5m2": 1,
+    "float8_e8m0fnu": 1,
+    "int32": 4,
     "int8": 1,
     "uint8": 1,
 }
 
-Kind = Literal["full", "sliding", "chunked", "state"]
-KINDS: tuple[Kind, ...] = ("full", "sliding", "chunked", "state")
+Kind = Literal["full", "sliding", "chunked", "state", "ring"]
+KINDS: tuple[Kind, ...] = ("full", "sliding", "chunked", "state", "ring")
+WINDOWED: tuple[Kind, ...] = ("sliding", "chunked", "ring")
 
 
 @attrs.frozen
@@ -54,8 +57,12 @@ class CacheGroup:
     """Layers that cache alike: a box of layers x heads x positions, each cell made of `parts`.
 
     `kind` is the rule from tokens to the positions worth moving: all of them ("full"), the last `window`
-    ("sliding"), those of the last `window`-sized chunk ("chunked"), or one recurrent "state".
-    A group that `follows` another uses that one's block size and table unless given its own.
+    ("sliding"), those of the last `window`-sized chunk ("chunked"), or one recurrent "state". A "ring" keeps the
+    last `window` too, but goes round and round in the fewest blocks that hold them.
+
+    A full group may compress: position `p` then stands for `tokens_per_cell` tokens, and exists once the last of
+    them does. A layer may be in several groups, or in none. A group that `follows` another uses that one's block
+    size and table unless given its own.
     """
 
     name: str
@@ -65,6 +72,7 @@ class CacheGroup:
     kind: Kind = attrs.field(default="full", kw_only=True)
     window: int = attrs.field(default=0, validator=within(), kw_only=True)
     follows: str | None = attrs.field(default=None, kw_only=True)
+    tokens_per_cell: int = attrs.field(default=1, validator=within(1, 2**20), kw_only=True)
     cell_bytes: int = attrs.field(init=False, repr=False, eq=False)
 
     def __attrs_post_init__(self) -> None:
@@ -72,20 +80,34 @@ class CacheGroup:
         one_of("kind", self.kind, KINDS)
         if not self.layers or not self.parts:
             raise PlanError(f"cache group {self.name!r} is empty", "give it at least one layer and one part")
-        if (self.kind in ("sliding", "chunked")) != (self.window > 0):
+        if (self.kind in WINDOWED) != (self.window > 0):
             raise PlanError(
                 f"window={self.window} does not suit kind={self.kind!r}",
-                "give 'sliding' and 'chunked' groups a window of 1 or more, and other kinds none",
+                "give 'sliding', 'chunked' and 'ring' groups a window of 1 or more, and other kinds none",
                 field="window",
             )
+        if self.tokens_per_cell > 1 and self.kind != "full":
+            raise PlanError(
+                f"tokens_per_cell={self.tokens_per_cell} does not suit kind={self.kind!r}",
+                "compress only a 'full' group",
+                field="tokens_per_cell",
+            )
         object.__setattr__(self, "cell_bytes", sum(part.nbytes for part in self.parts))
+
+    @property
+    def is_private(self) -> bool:
+        """Whether each token overwrites it. It is then never part of a shared prefix, nor dealt among cp ranks."""
+        return self.kind in ("state", "ring")
 
     def positions(self, tokens: range, request: range) -> range:
         """The positions that move with `tokens`, a chunk of `request`. They suffice to redo its last token."""
         if self.kind == "full":
-            return tokens
-        if self.kind == "state":
-            return range(1 if tokens and tokens.stop == request.stop else 0)
+            ratio = self.tokens_per_cell
+            return tokens if ratio == 1 else range(tokens.start // ratio, tokens.stop // ratio)
+        if self.is_private:  # All of it moves with the last chunk, whatever prefix decode has.
+            if not tokens or tokens.stop < request.stop:
+                return range(0)
+            return range(1) if self.kind == "state" else range(max(0, request.stop - self.window), request.stop)
         last = request.stop - 1
         first = last + 1 - self.window if self.kind == "sliding" else last - last % self.window
         return range(min(max(first, tokens.start), tokens.stop), tokens.stop)

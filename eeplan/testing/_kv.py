@@ -10,10 +10,11 @@ from hypothesis import strategies as st
 from eeplan import kv
 from eeplan._values import Value, instance, one_of, whole
 from eeplan.errors import PlanError
-from eeplan.layout import CONVENTIONS, Convention, Layout
+from eeplan.layout import CONVENTIONS, Convention, Layout, table_length
 from eeplan.model import CacheGroup, Model, Part
-from eeplan.model._model import KINDS, Kind
+from eeplan.model._model import KINDS, WINDOWED, Kind
 
+_USUAL_KINDS: tuple[Kind, ...] = ("full", "sliding", "chunked", "state")
 _HEADS = (1, 2, 4, 3, 8, 12)
 _SIZES = (1, 2, 4, 3, 8, 5, 16, 67)
 
@@ -48,15 +49,23 @@ class Request(Value):
 
     def __str__(self) -> str:
         lines = [f"model:   {self.routes.model.layers} layers" + " and draft layers" * self.routes.draft]
-        lines += [f"         {g.name}: {g.kind}, {g.heads} heads, layers {g.layers}" for g in self.routes.model.groups]
+        for group in self.routes.model.groups:
+            ratio = f", {group.tokens_per_cell} tokens a cell" if group.tokens_per_cell > 1 else ""
+            lines.append(f"         {group.name}: {group.kind}{ratio}, {group.heads} heads, layers {group.layers}")
         lines += [f"prefill: {self.routes.prefill}, blocks {self.src_blocks}"]
         lines += [f"decode:  {self.routes.decode}, blocks {self.dst_blocks}"]
         return "\n".join([*lines, f"tokens:  {self.tokens} of {self.request}, request_key={self.request_key}"])
 
 
 @st.composite
-def models(draw: st.DrawFn, *, kinds: Sequence[Kind] = KINDS, max_layers: int = 5) -> Model:
-    """Small models with one cache group of each of some of `kinds`. A group with one head stands for MLA."""
+def models(
+    draw: st.DrawFn, *, kinds: Sequence[Kind] = _USUAL_KINDS, max_layers: int = 5, irregular: bool = False
+) -> Model:
+    """Small models with one cache group of each of some of `kinds`. A group with one head stands for MLA.
+
+    In an `irregular` one some layers own no cache, and some have more: a compressed one, a ring, or another like
+    the first, with heads of its own.
+    """
     layers, drafts = draw(st.integers(1, whole("max_layers", max_layers, 1))), draw(st.integers(0, 1))
     choices = st.sampled_from([one_of("kinds", kind, KINDS) for kind in kinds])
     of_layer = [draw(choices) for _ in range(layers + drafts)]
@@ -64,14 +73,34 @@ def models(draw: st.DrawFn, *, kinds: Sequence[Kind] = KINDS, max_layers: int = 
     groups: list[CacheGroup] = []
     for kind in dict.fromkeys(of_layer):
         members = [layer for layer, found in enumerate(of_layer) if found == kind]
-        window = draw(st.integers(1, 40)) if kind in ("sliding", "chunked") else 0
+        window = draw(st.integers(1, 40)) if kind in WINDOWED else 0
         parts = [Part(name, draw(st.integers(1, 4))) for name in ("key", "value")]
         name, width = (
             "attention" if kind == "full" else kind,
             heads * draw(st.integers(1, 2)) if groups else heads,
         )
         groups.append(CacheGroup(name, members, width, parts, kind=kind, window=window))
+    if irregular:
+        groups = draw(_irregular(groups, layers + drafts))
     return Model(layers, groups, draft_layers=drafts)
+
+
+@st.composite
+def _irregular(draw: st.DrawFn, groups: list[CacheGroup], layers: int) -> list[CacheGroup]:
+    """`groups` less some of their layers, and further caches in some of the rest."""
+    first = groups[0]
+    owners = {0} | draw(st.sets(st.integers(0, layers - 1)))
+    kept = [attrs.evolve(g, layers=owners.intersection(g.layers)) for g in groups if owners.intersection(g.layers)]
+    further: dict[str, dict[str, Any]] = {
+        "compressed": {"kind": "full", "window": 0, "tokens_per_cell": draw(st.sampled_from([2, 4, 3, 16]))},
+        "tail": {"kind": "ring", "window": draw(st.integers(1, 20))},
+        "second": {},
+    }
+    for name in draw(st.lists(st.sampled_from(list(further)), min_size=1, unique=True)):
+        members = draw(st.sets(st.sampled_from(sorted(owners)), min_size=1))
+        heads = draw(st.sampled_from([1, first.heads]))
+        kept.append(attrs.evolve(first, name=name, layers=members, heads=heads, **further[name]))
+    return kept
 
 
 def _holds(model: Model, **fields: Any) -> bool:
@@ -143,7 +172,9 @@ def requests(
         {name: shards[0].share for name, shards in s.shards(between.model).items()}
         for s in (between.prefill, between.decode)
     ]
-    unit = math.lcm(*(share.block_size for side in sides for share in side.values())) if whole_blocks else 1
+    groups = {group.name: group for group in between.model.groups}
+    block_tokens = [share.block_size * groups[name].tokens_per_cell for side in sides for name, share in side.items()]
+    unit = math.lcm(*block_tokens) if whole_blocks else 1
     end = draw(st.integers(1, max(1, whole("max_tokens", max_tokens, 1) // unit)))
     hit = draw(st.just(0) | st.integers(0, end))
     start = hit + draw(st.just(0) | st.integers(0, end - hit))
@@ -151,8 +182,7 @@ def requests(
     tables: list[dict[str, list[int]]] = [{}, {}]
     for side, table in zip(sides, tables, strict=True):
         for name, share in side.items():
-            fullest = share._replace(turn=0).before(end * unit)
-            count = -(-fullest // share.block_size) + draw(st.integers(0, 1))
+            count = table_length(groups[name], share, end * unit) + draw(st.integers(0, 1))
             stride = draw(st.sampled_from([n for n in (1, -1, 3, 7) if math.gcd(n, count) == 1]))
             first = draw(st.integers(0, 3))
             table[name] = [first + index * stride % count for index in range(count)]

@@ -43,7 +43,8 @@ class _Blocks:
         ours, theirs = self.sources[0].share, self.targets[0].share
         self.size = ours.block_size
         edges = ours.interleave, theirs.interleave, tokens.start, tokens.stop
-        plain = len(model.groups) == 1 and self.group.kind == "full" and self.size == theirs.block_size
+        is_uncompressed = self.group.kind == "full" and self.group.tokens_per_cell == 1
+        plain = len(model.groups) == 1 and is_uncompressed and self.size == theirs.block_size
         self.suffice = plain and not any(edge % self.size for edge in edges)
 
     def leg(self, move: Any) -> kv.Leg:

@@ -42,7 +42,7 @@ UNFRAMED = [
 
 
 def _malformed(transport):
-    newer = serialize.dumps(GQA).replace('"version": 1', '"version": 2')
+    newer = serialize.dumps(GQA).replace(f'"version": {serialize.VERSION}', '"version": 99')
     return [
         (b"\x80\x04K\x01.", "not JSON"),  # a pickle
         (b"[" * 50_000, "not JSON"),

@@ -7,20 +7,10 @@ import attrs
 
 from eeplan._values import instance, items, one_of, whole, within
 from eeplan.errors import PlanError
+from eeplan.model._dtypes import ITEM_BYTES, known_dtype
 
 MAX_LAYERS = 4096
 MAX_HEADS = 2**20
-ITEM_BYTES = {
-    "float32": 4,
-    "float16": 2,
-    "bfloat16": 2,
-    "float8_e4m3fn": 1,
-    "float8_e5m2": 1,
-    "float8_e8m0fnu": 1,
-    "int32": 4,
-    "int8": 1,
-    "uint8": 1,
-}
 
 Kind = Literal["full", "sliding", "chunked", "state", "ring"]
 KINDS: tuple[Kind, ...] = ("full", "sliding", "chunked", "state", "ring")
@@ -37,7 +27,7 @@ class Part:
 
     def __attrs_post_init__(self) -> None:
         instance("name", self.name, str)
-        one_of("dtype", self.dtype, ITEM_BYTES)
+        known_dtype("dtype", self.dtype, ITEM_BYTES)
 
     @property
     def nbytes(self) -> int:
@@ -155,9 +145,9 @@ class Model:
     ) -> "Model":
         """Read a parsed `config.json`.
 
-        `dtype` is the cache's, where it is not the config's: a torch name, or a quantised format ("fp8",
-        "fp8_per_token_head", "int8_per_token_head", "fp8_ds_mla"). `indexer_dtype="fp8"` gives a
-        sparse-attention indexer 8-bit keys with their scales.
+        `dtype` is the cache's, where it is not the config's: a torch name, or a quantised format such as "fp8",
+        "fp8_per_token_head", "fp8_ds_mla", "mxfp8" or "nvfp4". `indexer_dtype` is that of a sparse-attention
+        indexer's keys, such as "fp8" or "mxfp4".
         """
         from eeplan.model._hf_config import read
 

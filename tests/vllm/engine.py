@@ -21,6 +21,7 @@ import torch.distributed as dist
 
 from eeexec.groups import Group
 from tests.vllm import official
+from tests.vllm.formats import FORMATS, layer
 from tests.vllm.servers import TO_PREFILL, transfer_config
 from tests.vllm.states import STATES
 
@@ -86,6 +87,8 @@ def cache_of(kind, config):
     cache, tp = config.cache_config, config.parallel_config.tensor_parallel_size
     heads = max(1, config.model_config.get_total_num_kv_heads() // tp)
     page = {"block_size": cache.block_size, "num_kv_heads": heads, "head_size": 2, "dtype": torch.float32}
+    if kind in FORMATS:
+        return format_cache(FORMATS[kind], cache.block_size)
     if kind in STATES:
         shapes = STATES[kind].shapes(tp)
         state = {"shapes": shapes, "dtypes": (torch.float32,) * len(shapes)}
@@ -108,11 +111,21 @@ def cache_of(kind, config):
     return (specs.MLAAttentionSpec if is_mla else specs.FullAttentionSpec)(**page)
 
 
-def layer(backend, **attributes):
-    return SimpleNamespace(get_attn_backend=lambda: SimpleNamespace(get_name=lambda: backend), **attributes)
+def format_cache(page_format, block_size):
+    specs, managers = vllm("v1.kv_cache_interface"), vllm("v1.core.single_type_kv_cache_manager")
+    page, window = page_format.spec_fields(block_size), page_format.window
+    if not has_managers():
+        return specs.SlidingWindowMLASpec(**page, sliding_window=window) if window else specs.MLAAttentionSpec(**page)
+    if page_format.ring:
+        return managers.CircularBufferManager.layer_config(specs.AttentionSpec(**page))
+    if window:
+        return managers.SlidingWindowManager.layer_config(specs.MLAAttentionSpec(**page), sliding_window=window)
+    return managers.FullAttentionManager.layer_config(specs.MLAAttentionSpec(**page))
 
 
 def module_of(kind):
+    if kind in FORMATS:
+        return layer(FORMATS[kind].backend)
     return STATES[kind] if kind in STATES else layer("FLASH_ATTN", is_draft_layer=kind == "draft")
 
 
@@ -139,6 +152,8 @@ class Rank:
             spec, order = self.places[tensor.layers[0]][1], config.cache_config.get_resolved_kv_cache_layout()
             views = vllm("v1.kv_cache_interface").create_kv_cache_views(self.memory, spec, BLOCKS, order, tensor)
             self.tensors.update(zip(tensor.layers, views, strict=True))
+        mine = {name for group in cache_config.kv_cache_groups for name in group.layer_names}
+        self.tensors = {name: view for name, view in self.tensors.items() if name in mine}  # 0.33 lists other stages'.
         factory = vllm("distributed.kv_transfer.kv_connector.factory")
         role = factory.KVConnectorRole.WORKER
         self.connector = factory.KVConnectorFactory.create_connector(config, role, cache_config)
@@ -161,6 +176,9 @@ class Rank:
             number, (table, spec) = int(name.split(".")[2]), self.places[name]
             table, size = torch.tensor(tables[table]), spec.block_size
             kind = self.kinds[number]
+            if kind in FORMATS:
+                FORMATS[kind].forward(tensor, table, cells(tokens, number, 0), start, stop)
+                continue
             if kind in STATES:
                 elements = STATES[kind].elements(tp, self.tp_rank)
                 states, values = tensor.view(torch.float32)[:, 0, 0, : len(elements)], cells(tokens, number, 0)

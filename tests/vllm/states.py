@@ -43,4 +43,25 @@ class QwenGatedDeltaNetAttention(ByHead):
     conv_heads, temporal_heads = (2, 2, 4), 4
 
 
-STATES = {"state": Opaque(), "mamba2": MambaMixer2(), "delta": QwenGatedDeltaNetAttention()}
+class KimiGatedDeltaNetAttention(ByHead):
+    num_heads, head_dim = 4, 1
+    conv_heads, temporal_heads = (4, 4, 4), 4
+
+
+class ShortConv:
+    conv_dim = 8
+
+    def shapes(self, tp):
+        return ((self.conv_dim // tp, PAST),)
+
+    def elements(self, tp, rank):
+        return torch.arange(self.conv_dim * PAST).chunk(tp)[rank].float()
+
+
+STATES = {
+    "state": Opaque(),
+    "mamba2": MambaMixer2(),
+    "delta": QwenGatedDeltaNetAttention(),
+    "delta attention": KimiGatedDeltaNetAttention(),
+    "short conv": ShortConv(),
+}

@@ -13,11 +13,12 @@ import torch
 
 from eeexec.frameworks import InterfaceError
 from eeexec.frameworks.vllm import connector
-from eeexec.frameworks.vllm._pages import PLAIN, page_views
+from eeexec.frameworks.vllm._pages import FORMATS, page_views
 from eeplan import PlanError
 from tests import peers
 from tests.vllm import official
-from tests.vllm.engine import configure, has_managers, layer, specs_of, vllm
+from tests.vllm.engine import configure, has_managers, specs_of, vllm
+from tests.vllm.formats import layer
 from tests.vllm.servers import DECODE_BLOCK, PREFILL_BLOCK
 
 pytestmark = pytest.mark.interface
@@ -138,8 +139,8 @@ def backend(rank, name, **attributes):
     [
         (lambda rank: rekind(rank, "ChunkedLocalAttention", attention_chunk_size=8), "--disable-hybrid"),
         (lambda rank: rekind(rank, "SinkFullAttention", sink_len=4), "has a SinkFullAttention"),
-        (lambda rank: respec(rank, state_content_bytes=20), "packed or compressed"),
-        (lambda rank: respec(rank, tokens_per_state=4), "packed or compressed"),
+        (lambda rank: respec(rank, state_content_bytes=20), "packed FLASH_ATTN pages"),
+        (lambda rank: respec(rank, tokens_per_state=5), "5 tokens to a cell"),
         (lambda rank: backend(rank, "ROCM_ATTN"), "has ROCM_ATTN pages"),
         (lambda rank: backend(rank, "CPU_ATTN", isa="amx"), "for amx kernels"),
         (lambda rank: rank.tensors.update({FIRST: (torch.zeros(1), torch.zeros(1))}), "is not one"),
@@ -154,10 +155,11 @@ def test_a_cache_that_could_be_misread_is_refused(start, spoil, message):
 
 
 def test_the_back_ends_that_it_accepts_are_the_wheels():
+    root = peers.wheel("vllm", official.NEWEST) / "vllm"
     sources = "".join(
-        path.read_text() for path in (peers.wheel("vllm", official.NEWEST) / "vllm/v1/attention/backends").rglob("*.py")
+        path.read_text() for part in ("v1/attention/backends", "models") for path in root.glob(f"{part}/**/*.py")
     )
-    assert [name for name in (*PLAIN, "CPU_ATTN", "DEEPSEEK_V32_INDEXER") if f'return "{name}"' not in sources] == []
+    assert [name for name in FORMATS if f'return "{name}"' not in sources] == []
 
 
 def test_without_vllm_the_module_imports_and_the_class_says_what_is_missing():

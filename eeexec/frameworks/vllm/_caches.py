@@ -30,6 +30,7 @@ class _Shape(NamedTuple):
     place: Place
     kind: Kind
     window: int
+    tokens_per_cell: int
     block_size: int
     heads: int
     parts: tuple[Part, ...]
@@ -75,8 +76,24 @@ def _cells(config: Any, cache: LayerCache, given: Any) -> list[Cells]:
 
 
 def _shape(cache: LayerCache, cells: Cells) -> _Shape:
-    block_size = 1 if cache.kind == "state" else cache.spec.block_size
-    return _Shape(Place(cache.table, cache.scratch), cache.kind, cache.window, block_size, cells.heads, cells.parts)
+    return _Shape(
+        place=Place(cache.table, cache.scratch),
+        kind=cache.kind,
+        window=cache.window,
+        tokens_per_cell=cache.tokens_per_cell,
+        block_size=1 if cache.kind == "state" else cache.spec.block_size,
+        heads=cells.heads,
+        parts=cells.parts,
+    )
+
+
+def _cache_group(name: str, layers: list[int], shape: _Shape) -> CacheGroup:
+    options: dict[str, Any] = {"kind": shape.kind, "window": shape.window, "tokens_per_cell": shape.tokens_per_cell}
+    return CacheGroup(name, layers, shape.heads, shape.parts, **options)
+
+
+def _reads_anothers_cache(config: Any, name: str) -> bool:
+    return bool(getattr(config.compilation_config.static_forward_context[name], "kv_sharing_target_layer_name", None))
 
 
 def _deals_in_rank_order(parallel: Any) -> bool:
@@ -105,12 +122,10 @@ def _layout(parallel: Any, block_sizes: dict[str, int], layer_split: tuple[int, 
     )
 
 
-def _check_own_memory(config: Any, views: dict[str, dict[_Shape, tuple[torch.Tensor, ...]]]) -> None:
+def _check_own_memory(views: dict[str, dict[_Shape, tuple[torch.Tensor, ...]]]) -> None:
     """Layers with one block table may not take turns in one buffer, as under layerwise offloading."""
     owners: dict[tuple[int, int], str] = {}
     for name, by_shape in views.items():
-        if getattr(config.compilation_config.static_forward_context[name], "kv_sharing_target_layer_name", None):
-            continue
         for shape, tensors in by_shape.items():
             owner = owners.setdefault((shape.place.table, tensors[0].data_ptr()), name)
             if owner != name:
@@ -125,6 +140,8 @@ def translate(config: Any, cache_config: Any, tensors: dict[str, Any], *, draft:
     mine, views, part_filled = [], {}, set()
     for table, group in enumerate(cache_config.kv_cache_groups):
         for name in group.layer_names:
+            if _reads_anothers_cache(config, name):
+                continue
             if is_draft(config, name) and not draft:
                 part_filled.add(table)
                 continue
@@ -134,7 +151,7 @@ def translate(config: Any, cache_config: Any, tensors: dict[str, Any], *, draft:
             by_shape = {_shape(cache, cells): cells.views for cells in _cells(config, cache, tensors.get(name))}
             views[name] = by_shape
             mine.append(_Layer(is_draft(config, name), tuple(map(int, re.findall(r"\d+", name))), name, (*by_shape,)))
-    _check_own_memory(config, views)
+    _check_own_memory(views)
     stages = gather(sorted(mine), "pp")
     layers = list(itertools.chain(*stages))
 
@@ -143,10 +160,7 @@ def translate(config: Any, cache_config: Any, tensors: dict[str, Any], *, draft:
         for shape in layer.shapes:
             members.setdefault(shape, []).append(number)
     names = {shape: f"{shape.kind} {number}" for number, shape in enumerate(members)}
-    groups = [
-        CacheGroup(names[shape], numbers, shape.heads, shape.parts, kind=shape.kind, window=shape.window)
-        for shape, numbers in members.items()
-    ]
+    groups = [_cache_group(names[shape], numbers, shape) for shape, numbers in members.items()]
     model = Model(len(layers), groups, name=config.model_config.served_model_name)
     block_sizes = {name: shape.block_size for shape, name in names.items()}
     layout = _layout(config.parallel_config, block_sizes, tuple(map(len, stages)))

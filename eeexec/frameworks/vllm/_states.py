@@ -20,8 +20,13 @@ class _Projection(NamedTuple):
     head_size: int
 
 
-def _projections(module: Any) -> tuple[tuple[_Projection, ...], str] | None:
-    """A layer's projections in the order of its channels, and the one whose heads its temporal state has."""
+_DELTA_ATTENTION = {
+    "KimiGatedDeltaNetAttention", "KimiK3DeltaAttention", "Glm5NextLinearAttention", "BailingMoeV3KimiDeltaAttention",
+}  # fmt: skip
+
+
+def _projections(module: Any) -> tuple[tuple[_Projection, ...], str | None] | None:
+    """A layer's projections in the order of its channels, and the one whose heads its temporal state has, if any."""
     classes = {each.__name__ for each in type(module).__mro__}
     if "MambaMixer2" in classes:
         groups, size = module.norm.n_groups, module.ssm_state_size  # The layer's own count includes replicas.
@@ -30,6 +35,12 @@ def _projections(module: Any) -> tuple[tuple[_Projection, ...], str] | None:
     if "QwenGatedDeltaNetAttention" in classes:
         query, key = (_Projection(name, module.num_k_heads, module.head_k_dim) for name in ("query", "key"))
         return (query, key, _Projection("value", module.num_v_heads, module.head_v_dim)), "value"
+    if classes & _DELTA_ATTENTION:
+        return tuple(
+            _Projection(name, module.num_heads, module.head_dim) for name in ("query", "key", "value")
+        ), "value"
+    if "ShortConv" in classes:
+        return (_Projection("x", module.conv_dim, 1),), None
     return None
 
 
@@ -42,9 +53,11 @@ def state_cells(config: Any, cache: LayerCache, given: Any) -> list[Cells]:
         pages = (one_tensor(cache.name, given).view(torch.uint8),)
     is_replicated = getattr(spec, "tp_replicated", False)
     known = _projections(cache.module)
-    if known is not None and len(spec.shapes) == 2 and not is_replicated:
-        conv, temporal = given if is_apart else _states(pages[0], spec)
-        return cells_by_head(conv, temporal, *known, tp)
+    if known is not None and not is_replicated:
+        projections, owner = known
+        states = given if is_apart else _states(pages[0], spec)
+        if len(states) == (1 if owner is None else 2):
+            return cells_by_head(states[0], states[-1], projections, owner, tp)
     # Each rank's state is one opaque head, so unless it is replicated both sides need the same tp.
     part = Part(f"{spec.shapes} {spec.dtypes}", sum(page.shape[3] for page in pages), "uint8")
     return [Cells(1 if is_replicated else tp, (part,), pages)]
@@ -62,7 +75,7 @@ def _states(page: torch.Tensor, spec: Any) -> list[torch.Tensor]:
 
 
 def cells_by_head(
-    conv: torch.Tensor, temporal: torch.Tensor, projections: tuple[_Projection, ...], owner: str, tp: int
+    conv: torch.Tensor, temporal: torch.Tensor, projections: tuple[_Projection, ...], owner: str | None, tp: int
 ) -> list[Cells]:
     channels_first = need("vllm", "vllm.model_executor.layers.mamba.mamba_utils:is_conv_state_dim_first")()
     local_heads = [max(1, projection.heads // tp) for projection in projections]
@@ -70,8 +83,7 @@ def cells_by_head(
     views = split_conv(conv if channels_first else conv.transpose(1, 2), channels, local_heads)
     order = "DS" if channels_first else "SD"  # The two sides must agree, and a part's name is compared.
     named = [(each.heads, f"{order} conv {each.name}", view) for each, view in zip(projections, views, strict=True)]
-    temporal_heads = next(each.heads for each in projections if each.name == owner)
-    named.append((temporal_heads, "temporal", temporal.unsqueeze(1)))
+    named += [(each.heads, "temporal", temporal.unsqueeze(1)) for each in projections if each.name == owner]
 
     by_heads: dict[int, Cells] = {}
     for heads, name, view in named:

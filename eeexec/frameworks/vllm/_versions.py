@@ -16,12 +16,15 @@ _KIND_BY_SPEC: dict[str, Kind] = {
     "FullAttentionSpec": "full",
     "MLAAttentionSpec": "full",
     "SlidingWindowSpec": "sliding",
+    "SlidingWindowMLASpec": "sliding",
+    "CircularBufferSpec": "ring",
     "MambaSpec": "state",
 }
 # Since then its manager does, and a windowed MLA cache has the spec of a full one.
 _KIND_BY_MANAGER: dict[str, Kind] = {
     "FullAttentionManager": "full",
     "SlidingWindowManager": "sliding",
+    "CircularBufferManager": "ring",
     "MambaManager": "state",
 }
 _ASCENDS_SPECS = ("FullAttentionSpec", "SlidingWindowSpec", "AscendMLAAttentionSpec", "AscendSFAIndexerCacheSpec")
@@ -36,8 +39,9 @@ class LayerCache(NamedTuple):
     module: Any
     table: int
     kind: Kind
-    window: int  # the tokens that a sliding window keeps
+    window: int  # the tokens that a sliding window or a ring keeps
     scratch: int  # the blocks that follow a recurrent state's own
+    tokens_per_cell: int
 
 
 def is_draft(config: Any, name: str) -> bool:
@@ -52,9 +56,33 @@ def layer_cache(config: Any, table: int, group: Any, name: str) -> LayerCache:
     else:
         spec = rule = getattr(group.kv_cache_spec, "kv_cache_specs", {}).get(name, group.kv_cache_spec)
         kind = _KIND_BY_SPEC[_known(name, type(spec).__name__, _KIND_BY_SPEC)]
-    window = rule.sliding_window - 1 + rule.extra_retained_tokens if kind == "sliding" else 0
-    scratch = rule.num_speculative_blocks if kind == "state" else 0
-    return LayerCache(name, spec, config.compilation_config.static_forward_context[name], table, kind, window, scratch)
+    return LayerCache(
+        name=name,
+        spec=spec,
+        module=config.compilation_config.static_forward_context[name],
+        table=table,
+        kind=kind,
+        window=_window(name, kind, spec, rule),
+        scratch=rule.num_speculative_blocks if kind == "state" else 0,
+        tokens_per_cell=_tokens_per_cell(name, kind, spec),
+    )
+
+
+def _window(name: str, kind: Kind, spec: Any, rule: Any) -> int:
+    if kind == "ring":  # It is one block.
+        return int(spec.block_size)
+    if kind != "sliding":
+        return 0
+    if getattr(rule, "bounded_replay", False) or getattr(rule, "rebuilt_by_replay", False):
+        raise unknown("vllm", f"{name} has a window that a prefix hit does not restore; use --no-swa-bounded-replay")
+    return int(rule.sliding_window - 1 + rule.extra_retained_tokens)
+
+
+def _tokens_per_cell(name: str, kind: Kind, spec: Any) -> int:
+    ratio = 1 if kind == "state" else spec.tokens_per_state
+    if ratio != 1 and (kind != "full" or not isinstance(ratio, int) or spec.block_size % ratio):
+        raise unknown("vllm", f"{name} has {ratio} tokens to a cell, in {kind} blocks of {spec.block_size}")
+    return int(ratio)
 
 
 def _known(layer: str, found: str, known: Any) -> str:

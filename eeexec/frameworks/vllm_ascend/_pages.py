@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import torch
 
 from eeexec.frameworks._interface import reading, unknown
-from eeexec.frameworks.vllm._pages import Cells, dtype_name, total_heads
+from eeexec.frameworks.vllm._heads import total_heads
+from eeexec.frameworks.vllm._pages import Cells, dtype_name
 from eeexec.frameworks.vllm._states import state_cells
 from eeexec.frameworks.vllm._versions import LayerCache
 from eeplan import Part, PlanError

@@ -2,11 +2,13 @@
 
 import ctypes
 import hashlib
+import itertools
 import json
 import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from sglang.srt import runtime_context as settings
 from sglang.srt.environ import envs
@@ -14,10 +16,14 @@ from sglang.srt.environ import envs
 from eeexec.errors import ExecError
 from eeexec.frameworks._interface import need
 from eeexec.frameworks._weights import fingerprint
+from eeexec.frameworks.sglang._kv._pools import Buffers, Server, read_pool, refuse
+from eeexec.frameworks.sglang._kv._states import read_states
 from eeexec.kv import Cache
 from eeplan import CacheGroup, Layout, Model, Part
-from eeplan.kv.rooms._messages import Prompt
-from eeplan.kv.rooms._pair import Instance
+from eeplan.kv.rooms._messages import Prompt, States
+from eeplan.kv.rooms._pair import PAGES, Instance, Place
+from eeplan.kv.rooms._settings import REFUSES
+from eeplan.model._model import Kind
 
 WEIGHTS_VARIABLE = "EEPLAN_WEIGHTS_ID"
 TRANSPORTS = {"mooncake": "mooncake", "nixl": "nixl"}  # by SGLang's back end; it renames mooncake_tcp to mooncake
@@ -30,69 +36,109 @@ class Rank(NamedTuple):
     host: str
 
 
-def _refuse(what: str) -> ExecError:
-    return ExecError(f"eeplan's KV back end does not support {what}; do without it, or take kv out of EEPLAN")
-
-
 def _check_settings(queue: Any) -> None:
     disagg = settings.get_disagg()
     parallel = settings.get_parallel()
     memory = settings.get_memory()
-    in_use = {
-        f"the {disagg.disaggregation_transfer_backend} engine": disagg.disaggregation_transfer_backend
-        not in TRANSPORTS,
+    values = {
         "--disaggregation-ib-device": disagg.disaggregation_ib_device,
         "--disaggregation-enable-kv-checksum": disagg.disaggregation_enable_kv_checksum,
-        "--disaggregation-decode-allocation-policy": disagg.disaggregation_decode_allocation_policy != "early",
-        "--disaggregation-decode-host-receive-threshold": disagg.disaggregation_decode_host_receive_threshold < 1,
+        "--disaggregation-decode-allocation-policy": disagg.disaggregation_decode_allocation_policy,
+        "--disaggregation-decode-host-receive-threshold": disagg.disaggregation_decode_host_receive_threshold,
         "--enable-pd-role-switch": disagg.enable_pd_role_switch,
-        "--dcp-size": parallel.attn_dcp_size > 1,
-        "--attn-cp-size": parallel.attn_cp_size > 1,
+        "--dcp-size": parallel.attn_dcp_size,
+        "--attn-cp-size": parallel.attn_cp_size,
         "--enable-kv-cache-sharding": parallel.enable_kv_cache_sharding,
         "--enable-hisparse": memory.enable_hisparse,
         "--enable-unified-memory": memory.enable_unified_memory,
         "SGLANG_DISAGG_STAGING_BUFFER": envs.SGLANG_DISAGG_STAGING_BUFFER.get(),
         "SGLANG_RUST_SERVER": envs.SGLANG_RUST_SERVER.get(),
+    }
+    engine = disagg.disaggregation_transfer_backend
+    in_use = {
+        f"the {engine} engine": REFUSES["--disaggregation-transfer-backend"](engine),
+        **{name: REFUSES[name](value) for name, value in values.items()},
         "a draft model's cache (--speculative-algorithm)": queue.draft_token_to_kv_pool is not None,
         "aux rows on a device (SGLANG_MOONCAKE_CUSTOM_MEM_POOL)": not queue.metadata_buffers.output_ids.is_cpu,
     }
     for name, is_used in in_use.items():
         if is_used:
-            raise _refuse(name)
+            raise refuse(name)
 
 
-def _buffers(pool: Any) -> dict[str, list[torch.Tensor]]:
-    """For each part of a cell, a `[slot, head, size]` tensor for each layer. Subclasses have other formats."""
-    if type(pool) is need("sglang", "sglang.srt.mem_cache.memory_pool:MLATokenToKVPool"):
-        return {"latent": pool.kv_buffer}
-    if type(pool) is not need("sglang", "sglang.srt.mem_cache.memory_pool:MHATokenToKVPool"):
-        raise _refuse(f"a cache in a {type(pool).__name__}")
-    if pool.kv_cache_layout != "nhd":
-        raise _refuse(f"the cache layout {pool.kv_cache_layout}")
-    if pool.k_scale_buffer is not None:
-        raise _refuse("a cache with scales for each token (--kv-cache-dtype)")
-    return {"key": pool.k_buffer, "value": pool.v_buffer}
+class _Shape(NamedTuple):
+    """What caches must share to be one `CacheGroup`."""
+
+    place: Place
+    kind: Kind
+    tokens_per_cell: int
+    heads: int
+    parts: tuple[Part, ...]
+
+    @classmethod
+    def of(cls, buffers: Buffers) -> "_Shape":
+        parts = tuple(_part(name, view) for name, view in buffers.parts.items())
+        return cls(buffers.place, buffers.kind, buffers.tokens_per_cell, buffers.heads, parts)
+
+    def group(self, name: str, layers: list[int]) -> CacheGroup:
+        return CacheGroup(name, layers, self.heads, self.parts, kind=self.kind, tokens_per_cell=self.tokens_per_cell)
 
 
-def _read_cache(queue: Any, kv_args: Any) -> Cache:
-    parallel = settings.get_parallel()
+def _part(name: str, view: torch.Tensor) -> Part:
+    return Part(name, view[0, 0, 0].numel(), _name(view.dtype))
+
+
+def _read_pools(queue: Any, kv_args: Any) -> list[Buffers]:
+    """This rank's caches, in the order of the model's layers."""
     pool = queue.token_to_kv_pool
-    buffers = _buffers(pool)
-    if kv_args.state_types:
-        raise _refuse(f"a model with {kv_args.state_types[0].value} state")
-    stages = parallel.pp_group.all_gather_object(pool.layer_num) if parallel.pp_size > 1 else [pool.layer_num]
-    heads = 1 if "latent" in buffers else queue.scheduler.model_config.get_total_num_kv_heads()
-    parts = [Part(name, layers[0].shape[-1], _name(layers[0].dtype)) for name, layers in buffers.items()]
-    model = Model(sum(stages), (CacheGroup("attention", range(sum(stages)), heads, parts),))
+    server = Server(queue.scheduler.model_config, settings.get_parallel().attn_tp_size, pool.page_size)
+    found = list(read_pool(server, pool))
+    states = getattr(getattr(queue.scheduler, "req_to_token_pool", None), "mamba_pool", None)
+    if states is not None:
+        found += read_states(server, states)
+    _check_nothing_is_left(found, kv_args)
+    return sorted(found, key=lambda buffers: buffers.layer)
+
+
+def _check_nothing_is_left(found: list[Buffers], kv_args: Any) -> None:
+    """Each buffer that SGLang's own back ends would send must be one that we have read."""
+    ours = {view.data_ptr() for buffers in found for view in buffers.parts.values()}
+    for number, state in enumerate(kv_args.state_types):
+        if not hasattr(kv_args, "state_data_ptrs"):
+            raise refuse(f"a model with {state.value} state")
+        theirs = zip(kv_args.state_data_ptrs[number], kv_args.state_item_lens[number], strict=True)
+        if any(size and address not in ours for address, size in theirs):
+            raise refuse(f"a model with {state.value} state")
+
+
+def _read_cache(queue: Any, kv_args: Any) -> tuple[Cache, dict[str, Place]]:
+    """Each cache of a layer is one of our layers, so that a transfer can name those of one table alone."""
+    parallel = settings.get_parallel()
+    found = _read_pools(queue, kv_args)
+    shapes = [_Shape.of(buffers) for buffers in found]
+    stages = parallel.pp_group.all_gather_object(shapes) if parallel.pp_size > 1 else [shapes]
+    members: dict[_Shape, list[int]] = {}
+    for number, shape in enumerate(itertools.chain(*stages)):
+        members.setdefault(shape, []).append(number)
+    names = {shape: f"{shape.place.table} {number}" for number, shape in enumerate(members)}
+    model = Model(sum(map(len, stages)), [shape.group(names[shape], layers) for shape, layers in members.items()])
     layout = Layout(
-        tp=parallel.attn_tp_size, pp=len(stages), layer_split=stages, block_size=pool.page_size, convention="sglang"
+        tp=parallel.attn_tp_size,
+        pp=len(stages),
+        layer_split=map(len, stages),
+        block_size=queue.token_to_kv_pool.page_size,
+        convention="sglang",
     )
-    pages = pool.size // pool.page_size + 1  # Page 0 is padding. Rows past these may have no memory behind them.
-    tensors = {}
-    for index, layer in enumerate(layout.stages(model)[parallel.pp_rank]):
-        rows = [layers[index][: pages * pool.page_size] for layers in buffers.values()]
-        tensors[layer] = [torch.unflatten(each, 0, (pages, pool.page_size)) for each in rows]
-    return Cache(model, layout, parallel.pp_rank * layout.tp + parallel.attn_tp_rank, tensors)
+    layers = layout.stages(model)[parallel.pp_rank]
+    tensors = {layer: list(buffers.parts.values()) for layer, buffers in zip(layers, found, strict=True)}
+    cache = Cache(model, layout, parallel.pp_rank * layout.tp + parallel.attn_tp_rank, tensors)
+    return cache, {name: shape.place for shape, name in names.items() if shape.place != PAGES}
+
+
+def _describe(group: CacheGroup) -> str:
+    cell = " + ".join(f"{part.name} of {part.size} {part.dtype}" for part in group.parts)
+    tokens = f" for every {group.tokens_per_cell} tokens" if group.tokens_per_cell > 1 else ""
+    return f"{len(group.layers)} layers x {group.heads} heads x ({cell}){tokens}"
 
 
 def _name(dtype: torch.dtype) -> str:
@@ -114,21 +160,19 @@ def _weights() -> str:
 def read_rank(queue: Any, kv_args: Any) -> Rank:
     """`queue` is the scheduler's first queue. Refuses what the back end cannot carry."""
     _check_settings(queue)
-    cache = _read_cache(queue, kv_args)
-    group = cache.model.group("attention")
-    cell = " + ".join(f"{part.name} of {part.size}" for part in group.parts)
+    cache, places = _read_cache(queue, kv_args)
     model = settings.get_model()
     scales = model.quantization_param_path
     terms = {
-        "cache shape": f"{cache.model.layers} layers x {group.heads} heads x ({cell})",
         "cache type": _name(queue.token_to_kv_pool.dtype),
+        "cache shape": ", ".join(map(_describe, cache.model.groups)),
         f"weights (to pair them all the same, set {WEIGHTS_VARIABLE})": _weights(),
         "--json-model-override-args": json.dumps(json.loads(model.json_model_override_args), sort_keys=True),
         "--quantization-param-path": hashlib.sha256(Path(scales).read_bytes()).hexdigest()[:16] if scales else "none",
         "aux rows (top logprobs, sampling mask, customized info)": f"{list(kv_args.aux_item_lens)} bytes",
     }
     return Rank(
-        instance=Instance(model=cache.model, layout=cache.layout, terms=terms),
+        instance=Instance(model=cache.model, layout=cache.layout, terms=terms, places=places),
         cache=cache,
         transport=TRANSPORTS[settings.get_disagg().disaggregation_transfer_backend],
         host=need("sglang", "sglang.srt.utils.network:get_local_ip_auto")(),
@@ -137,6 +181,16 @@ def read_rank(queue: Any, kv_args: Any) -> Rank:
 
 def read_prompt(tokens: Any) -> Prompt:
     return Prompt.of(tokens, first_placeholder=need("sglang", "sglang.srt.managers.req_types:MM_PAD_SHIFT_VALUE"))
+
+
+def read_state_tables(kv_args: Any, state_indices: Any) -> States:
+    """SGLang's indices of a request's windows and states, by the name of their type."""
+    tables = {}
+    for state, indices in zip(kv_args.state_types, state_indices or (), strict=False):
+        if indices is not None:
+            ids = np.asarray(indices, np.int64).ravel().tolist()
+            tables[state.value] = ids[:1] if state.value == "dsa_tail" else ids  # The rest are places in that ring.
+    return tables
 
 
 class AuxRows:

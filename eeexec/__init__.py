@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING
 
 from eeexec.errors import ExecError, PeerError
 
-__all__ = ["ExecError", "PeerError", "load_model"]
+__all__ = ["ExecError", "PeerError", "find_checkpoint", "load_model"]
 
 if TYPE_CHECKING:
-    from eeexec._files import load_model
+    from eeexec._files import find_checkpoint, load_model
 else:
 
     def __getattr__(name: str) -> object:
-        if name != "load_model":
+        if name not in ("find_checkpoint", "load_model"):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from eeexec._files import load_model
+        from eeexec import _files
 
-        return load_model
+        return getattr(_files, name)

@@ -12,7 +12,7 @@ from eeplan.model import CacheGroup, Model, Part
 
 __all__ = ["CacheGroup", "Layout", "Model", "Part", "PlanError"]
 
-_ON_DEMAND = ("deployment", "elastic", "experts", "kv", "serialize", "sleep", "step", "testing", "views")
+_ON_DEMAND = ("deployment", "elastic", "experts", "kv", "serialize", "sleep", "step", "testing", "views", "weights")
 
 
 def __getattr__(name: str) -> ModuleType:

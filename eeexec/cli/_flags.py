@@ -1,28 +1,70 @@
-"""The flags that `transfer` and `rehearse` share."""
+"""The flags that commands share: the model and sizes, and the layouts of `transfer` and `rehearse`."""
 
 import argparse
+import math
 import re
+import sys
+from fractions import Fraction
 from typing import Any
 
 import attrs
 
-from eeexec._files import load_model
+from eeexec._files import find_checkpoint
 from eeplan import Layout, PlanError, kv
 from eeplan._values import one_of, whole
 from eeplan.kv._routes import MAX_TOKENS
+from eeplan.weights import Checkpoint
 
 _LAYOUT = (
     "KEY=VALUE,... of tp, pp, pcp, dcp, block_size (or block_size.GROUP), interleave, layer_split (31,30) "
     "and convention (vllm-ascend, vllm, sglang)"
 )
+_MULTIPLES = {"k": 2**10, "m": 2**20}
+
+
+def tokens(text: str) -> int:
+    """An argparse type. As in the name of a context length, 32k is 32,768."""
+    found = re.fullmatch(r"([\d_]{1,30}(?:\.\d{1,9})?) ?([km])", text.strip().lower())
+    try:
+        return math.floor(Fraction(found[1]) * _MULTIPLES[found[2]]) if found else int(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of tokens; write 5000, 32k or 1M") from None
+
+
+def gib(text: str) -> float:
+    """An argparse type, for a size that is more than nothing."""
+    found = re.fullmatch(r"(\d{1,7}(?:\.\d*)?|\.\d+) ?(gib)?", text.strip().lower())
+    if not found or not float(found[1]):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size in GiB; write a number above 0, such as 80 or 79.6")
+    return float(found[1])
+
+
+def add_model(parser: argparse.ArgumentParser, required: bool = True) -> None:
+    what = "a config.json, its folder, a Hugging Face name, or a preset such as deepseek-v3"
+    parser.add_argument("--model", required=required, help=what)
+    parser.add_argument(
+        "--download", action="store_true", help="fetch the model's config from Hugging Face if it is not in the cache"
+    )
+
+
+def checkpoint(args: argparse.Namespace) -> Checkpoint | None:
+    """What `--model` names, if it is given. What is taken from a name alone is said on standard error."""
+    return None if args.model is None else given_checkpoint(args)
+
+
+def given_checkpoint(args: argparse.Namespace) -> Checkpoint:
+    found = find_checkpoint(args.model, download=args.download)
+    if found.guess:
+        print(f"eeplan {args.command}: {found.guess}", file=sys.stderr)
+    return found
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", required=True, help="a config.json, its folder, or a preset such as deepseek-v3")
+    add_model(parser)
     parser.add_argument("--prefill", required=True, metavar="LAYOUT", help=_LAYOUT)
     parser.add_argument("--decode", required=True, metavar="LAYOUT", help="as --prefill")
-    parser.add_argument("--tokens", required=True, type=int, help="the prompt's length")
-    parser.add_argument("--cached", type=int, default=0, metavar="TOKENS", help="decode's prefix hit")
+    parser.add_argument("--tokens", required=True, type=tokens, help="the prompt's length, such as 5000 or 32k")
+    parser.add_argument("--cached", type=tokens, default=0, metavar="TOKENS", help="decode's prefix hit")
     parser.add_argument("--draft", action="store_true", help="move the draft layers' cache too")
     parser.add_argument("--dtype", help="the cache's type where it is not the config's, such as fp8")
     parser.add_argument("--request-key", type=int, default=0, metavar="N", help="picks among replicas")
@@ -63,8 +105,9 @@ def _layout(flag: str, text: str) -> Layout:
 
 def read(args: argparse.Namespace) -> tuple[kv.Routes, range]:
     """The routes and the tokens that the flags describe."""
-    tokens = whole("--tokens", args.tokens, 1, MAX_TOKENS)
-    cached = whole("--cached", args.cached, 0, tokens)
+    length = whole("--tokens", args.tokens, 1, MAX_TOKENS)
+    cached = whole("--cached", args.cached, 0, length)
     whole("--request-key", args.request_key)
     sides = _layout("--prefill", args.prefill), _layout("--decode", args.decode)
-    return kv.plan_routes(load_model(args.model, dtype=args.dtype), *sides, draft=args.draft), range(cached, tokens)
+    model = given_checkpoint(args).model(args.dtype)
+    return kv.plan_routes(model, *sides, draft=args.draft), range(cached, length)

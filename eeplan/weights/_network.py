@@ -1,0 +1,113 @@
+"""All the tensors that a config describes."""
+
+import reprlib
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from eeplan.model import Model
+from eeplan.weights._families import FAMILIES, Family
+from eeplan.weights._keys import Keys, UnknownSize, unknown_size
+from eeplan.weights._tensor import Tensor, column_parallel, vectors
+from eeplan.weights._vision import WRAPPERS
+
+
+class Network(NamedTuple):
+    """`draft` is what each draft layer adds. A `tied` head is the embedding itself, unless pp parts the two."""
+
+    layers: tuple[tuple[Tensor, ...], ...]
+    draft: tuple[Tensor, ...]
+    embedding: Tensor
+    head: Tensor
+    tied: bool
+    vision: Tensor
+
+    @property
+    def parameters(self) -> int:
+        """Without draft layers, which transformers does not build."""
+        final_norm = self.head.columns
+        ends = [self.embedding, self.vision] if self.tied else [self.embedding, self.vision, self.head]
+        return final_norm + sum(tensor.parameters for layer in (*self.layers, ends) for tensor in layer)
+
+
+def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The language model's keys. Older wrappers keep them at the top."""
+    for name in ("text_config", "llm_config", "language_config"):
+        if isinstance(inner := config.get(name), Mapping):
+            return inner
+    return config
+
+
+def _family(name: object) -> Family:
+    if not isinstance(name, str):
+        raise unknown_size("the config has no model_type, so its weights cannot be counted")
+    if name not in FAMILIES:
+        raise unknown_size(f"eeplan cannot count the weights of model_type {reprlib.repr(name)}")
+    return FAMILIES[name]
+
+
+def _network(
+    layers: list[tuple[Tensor, ...]], draft: tuple[Tensor, ...], vocabulary: int, hidden: int, tied: bool, tower: int
+) -> Network:
+    return Network(
+        layers=tuple(layers),
+        draft=draft,
+        embedding=Tensor("embed_tokens", vocabulary, hidden, "embedding", "rows", quantisable=False),
+        head=Tensor("lm_head", vocabulary, hidden, "head", "rows"),
+        tied=tied,
+        vision=Tensor("vision", tower, 1, "vision", "rows", quantisable=False),
+    )
+
+
+def count(config: Mapping[str, Any]) -> Network:
+    """The network that transformers would build. Raises `UnknownSize` rather than guess."""
+    outer = Keys(config)
+    name = config.get("model_type")
+    wrapper = WRAPPERS.get(str(name))
+    text = text_config(config) if wrapper else config
+    if wrapper:
+        inner = text.get("model_type") or name
+        name = wrapper.text if inner == name else inner
+    family = _family(name)
+    keys = Keys({**family.defaults, **text})
+    for key in family.unsupported:
+        if keys.get(key):
+            raise unknown_size(f"eeplan cannot count the weights of a {name} config with {key}")
+
+    def layer(number: int) -> tuple[Tensor, ...]:
+        tensors = [tensor for block in family.blocks for tensor in block(keys, number)]
+        return (*tensors, vectors(family.norms * keys.hidden))
+
+    layers = [layer(number) for number in range(keys.layers)]
+    try:
+        draft = layer(keys.layers)
+    except UnknownSize:  # The keys of a block that no main layer has may be missing.
+        draft = layers[-1]
+    draft += (Tensor("eh_proj", keys.hidden, 2 * keys.hidden, quantisable=False),)
+
+    tied = keys.flag("tie_word_embeddings")
+    tower = 0
+    if wrapper:
+        tied = bool(config.get("tie_word_embeddings", wrapper.tied))
+        tower = wrapper.tower(outer, keys.hidden)
+    return _network(layers, draft, keys.size("vocab_size"), keys.hidden, tied, tower)
+
+
+def sketch(config: Mapping[str, Any], model: Model) -> Network:
+    """A usual decoder of about the config's sizes. It only says in which shares a checkpoint's bytes are dealt."""
+    text = text_config(config)
+
+    def size(default: int, *names: str) -> int:
+        given = [text.get(name) for name in names]
+        return next((value for value in given if type(value) is int and value > 0), default)
+
+    hidden = size(4096, "hidden_size", "n_embd", "n_embed", "d_model")
+    width = size(4 * hidden, "intermediate_size", "ffn_hidden_size", "ffn_dim", "n_inner")
+    layer = [column_parallel("self_attn", 3 * hidden, hidden)]
+    if model.experts:
+        width = size(width, "moe_intermediate_size", "expert_ffn_hidden_size")
+        layer.append(Tensor("mlp.experts", 1, 3 * width * hidden, "routed", "columns", experts=model.experts))
+        layer.append(Tensor("mlp.shared_experts", 1, 3 * width * hidden, "shared", "columns"))
+    else:
+        layer.append(Tensor("mlp", 1, 3 * width * hidden, "mlp", "columns"))
+    tied = bool(text.get("tie_word_embeddings"))
+    return _network([tuple(layer)] * model.layers, tuple(layer), size(1, "vocab_size"), hidden, tied, 0)

@@ -1,0 +1,178 @@
+"""What one rank holds of the weights. A stage's ranks are its `dp * pcp * tp`, where tp is attention's.
+
+| Role | Cut over, in vLLM and vllm-ascend | In SGLang |
+|---|---|---|
+| attention, embedding, vision | tp | tp |
+| mlp, head | tp | the stage; with dp and ep, the MLP is whole and the head is cut over tp |
+| shared | tp; whole with dp and ep, where vLLM deals out the tokens instead | the stage; whole with ep |
+| routed | ep ranks take whole experts, and the stage's other ranks cut each | the same |
+"""
+
+import math
+from typing import NamedTuple
+
+import attrs
+
+from eeplan._values import MAX_RANKS, instance, whole
+from eeplan.errors import PlanError
+from eeplan.layout import Layout
+from eeplan.model import Model
+from eeplan.weights._checkpoint import Checkpoint
+from eeplan.weights._formats import MXFP4, Format
+from eeplan.weights._keys import UnknownSize
+from eeplan.weights._sized import Layer, Sized, Weight, sized
+from eeplan.weights._tensor import Role
+
+# Both frameworks cut an expert's blocks of scales finer where they must, down to this.
+_FINEST_EXPERT_BLOCK = 32
+_FEED_FORWARD = {"mlp": "MLP", "shared": "shared expert", "routed": "routed experts"}
+
+
+class Cuts(NamedTuple):
+    """Into how many pieces a tensor of each role is cut, and over how many ranks the experts are dealt."""
+
+    pieces: dict[Role, int]
+    ep: int
+    redundant: int
+
+
+def cuts(model: Model, layout: Layout, dp: int, ep: int, redundant: int) -> Cuts:
+    tp = layout.tp
+    stage = whole("dp", dp, 1, MAX_RANKS) * layout.pcp * tp
+    if stage % whole("ep", ep, 1, MAX_RANKS):
+        raise PlanError(f"ep={ep} does not divide a stage's {stage} ranks", f"use ep={stage}", field="ep")
+    pieces: dict[Role, int] = dict.fromkeys(("attention", "mlp", "shared", "embedding", "head", "vision"), tp)
+    pieces |= {"replicated": 1, "routed": stage // ep}
+    if layout.convention == "vllm" and ep > 1 and dp > 1:
+        pieces["shared"] = 1
+    elif layout.convention == "sglang" and not model.experts:  # Its dp ranks are replicas.
+        pieces |= {"mlp": stage // dp, "head": stage // dp}
+    elif layout.convention == "sglang":
+        pieces |= {"mlp": stage, "head": stage, "shared": stage if ep == 1 else 1}
+        if ep > 1 and dp > 1:
+            pieces |= {"mlp": 1, "head": tp}
+    return Cuts(pieces, ep, whole("redundant", redundant, 0, 2**20) if ep > 1 else 0)
+
+
+def _check_width(weight: Weight, pieces: int) -> None:
+    """An MLP's width is cut evenly, and between blocks of scales. MXFP4 experts are padded instead."""
+    tensor = weight.tensor
+    block = weight.format.block_columns if weight.format != MXFP4 else 0
+    if tensor.role == "routed":
+        block = min(block, _FINEST_EXPERT_BLOCK)
+    if tensor.columns % (pieces * (block or 1)):
+        unit = f" of whole blocks of {block}" if block else ""
+        raise PlanError(
+            f"the width of the {_FEED_FORWARD[tensor.role]}, {tensor.columns}, cannot be cut into {pieces} parts{unit}",
+            "use expert parallelism" if tensor.role == "routed" else "use a smaller tp",
+            field="ep" if tensor.role == "routed" else "tp",
+        )
+
+
+def _piece_bytes(weight: Weight, cut: Cuts, form: Format) -> int:
+    tensor = weight.tensor
+    pieces = min(cut.pieces[tensor.role], tensor.heads or MAX_RANKS)
+    rows = math.ceil(tensor.rows / pieces) if tensor.axis == "rows" else tensor.rows
+    columns = math.ceil(tensor.columns / pieces) if tensor.axis == "columns" else tensor.columns
+    if tensor.role != "routed":
+        return form.nbytes(rows, columns)
+    if form == MXFP4:
+        rows, columns = (math.ceil(size / form.block_columns) * form.block_columns for size in (rows, columns))
+    return math.ceil((tensor.experts + cut.redundant) / cut.ep) * form.nbytes(rows, columns)
+
+
+def _layer_bytes(weights: Sized, layer: Layer, cut: Cuts) -> int:
+    size = 0
+    for weight in layer:
+        tensor = weight.tensor
+        pieces = cut.pieces[tensor.role]
+        if tensor.role in _FEED_FORWARD and tensor.axis == "columns" and pieces > 1 and not weights.sketch:
+            _check_width(weight, pieces)
+        size += _piece_bytes(weight, cut, weight.format)
+        if tensor.name.endswith("kv_b_proj") and weight.format != weights.plain:  # Decode keeps a dequantised copy.
+            size += _piece_bytes(weight, cut, weights.plain)
+    return size
+
+
+def _stage_layers(weights: Sized, layout: Layout, draft: bool) -> list[list[Layer]]:
+    """What each stage loads. The embedding and the head count as layers of their own."""
+    stages = [list(weights.layers[stage.start : stage.stop]) for stage in layout.stages(weights.model)]
+    stages[0].append((weights.embedding,))
+    if layout.pp > 1 or not weights.tied:
+        stages[-1].append((weights.head,))
+    if draft:
+        stages[-1] += [weights.draft] * weights.model.draft_layers
+        if layout.pp > 1:
+            stages[-1].append((weights.embedding,))
+    return stages
+
+
+def stage_bytes(weights: Sized, layout: Layout, cut: Cuts, draft: bool) -> list[int]:
+    """For each pipeline stage, the bytes on its fullest rank. Every stage builds the vision tower."""
+    by_identity: dict[int, int] = {}  # A layer is slow to hash, and layers that are alike are one object.
+    sizes = []
+    for layers in _stage_layers(weights, layout, draft):
+        for layer in layers:
+            if id(layer) not in by_identity:
+                by_identity[id(layer)] = _layer_bytes(weights, layer, cut)
+        size = sum(by_identity[id(layer)] for layer in layers) + _layer_bytes(weights, (weights.vision,), cut)
+        sizes.append(math.ceil(size * weights.scale))
+    return sizes
+
+
+def rank_bytes(
+    checkpoint: Checkpoint,
+    layout: Layout,
+    *,
+    dp: int = 1,
+    ep: int = 1,
+    redundant: int = 0,
+    draft: bool = False,
+    dtype: str | None = None,
+    quantization: str | None = None,
+) -> int:
+    """The bytes of weights on the fullest rank. `dtype` and `quantization` are the server's flags of those names.
+
+    The `PlanError` of a checkpoint whose size is not known has the field "checkpoint_gib". That of a layout that cuts
+    an MLP unevenly has "tp" or "ep".
+    """
+    weights = sized(checkpoint, dtype, quantization)
+    cut = cuts(weights.model, instance("layout", layout, Layout), dp, ep, redundant)
+    return max(stage_bytes(weights, layout, cut, draft))
+
+
+def least_rank_bytes(
+    checkpoint: Checkpoint,
+    layout: Layout,
+    *,
+    dp: int = 1,
+    dtype: str | None = None,
+    quantization: str | None = None,
+) -> int:
+    """A lower bound on `rank_bytes`, whatever other flags say: no rank holds a copy, and there is no vision tower.
+
+    Where only a name or a flag gives the precision, every matrix has that precision's fewest bits; where the flag does
+    not say how many, 4. Files that are larger than the count do not raise it: they may hold what is not loaded.
+    """
+    try:
+        weights = sized(checkpoint, dtype, quantization)
+    except UnknownSize:
+        if quantization is None:
+            raise
+        weights = sized(attrs.evolve(checkpoint, precision="int4"), dtype)
+
+    def least(weight: Weight) -> int:
+        tensor = weight.tensor
+        if weights.named_bits and tensor.quantisable:
+            return tensor.parameters * weights.named_bits // 8
+        return weight.nbytes
+
+    ranks = instance("layout", layout, Layout).tp * layout.pcp
+    if weights.model.experts or layout.convention == "sglang":
+        ranks *= whole("dp", dp, 1, MAX_RANKS)
+    stages = [
+        sum(least(weight) for layer in stage for weight in layer) for stage in _stage_layers(weights, layout, False)
+    ]
+    if weights.sketch:  # Which stage is the fullest is not known.
+        return math.floor(min(stages) * weights.scale / ranks)
+    return math.floor(max(stages) * min(weights.scale, 1) / ranks)

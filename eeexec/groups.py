@@ -9,20 +9,21 @@ rank to destroy a group deletes its keys and those of earlier attempts; only the
 import hashlib
 import reprlib
 import socket
-import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import wait
 from contextlib import ExitStack, suppress
 from datetime import timedelta
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 from urllib.parse import quote
 
+import torch
 import torch.distributed as dist
 
 from eeexec import devices
 from eeexec._exit import at_exit
+from eeexec._threads import in_thread
 from eeexec.errors import ExecError, PeerError
 from eeplan._values import MAX_RANKS, instance, seconds, whole
 
@@ -57,24 +58,30 @@ def connect_store(host: str, port: int, timeout: float = 60.0) -> dist.TCPStore:
     """A client of the store at `host:port`. A waiting client blocks, so give each thread its own."""
     timeout, port = seconds("timeout", timeout), whole("port", port, 1, 65_535)
     try:
+        _await_listener(host, port, timeout)
         return dist.TCPStore(host, port, timeout=timedelta(seconds=timeout))
-    except RuntimeError as error:
+    except (OSError, RuntimeError) as error:
         raise PeerError(f"no store answered at {host}:{port} within {timeout:g} s; start it first") from error
+
+
+def _await_listener(host: str, port: int, timeout: float) -> None:
+    """torch would wait twice as long, and a thread that comes back from it while Python exits aborts the process."""
+    due = time.monotonic() + timeout
+    while True:
+        try:
+            socket.create_connection((host, port), timeout).close()
+        except OSError:
+            if time.monotonic() > due:
+                raise
+            time.sleep(0.05)
+        else:
+            return
 
 
 def _within(seconds: float, call: Callable[[], T]) -> T:
     """`call()`, or `TimeoutError`. A call that is stuck inside a library is left to its own thread."""
-    outcome: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(call())
-        except Exception as error:
-            outcome.set_exception(error)
-
-    thread = threading.Thread(target=run, name="eeplan-group", daemon=True)
-    thread.start()
-    thread.join(seconds)
+    outcome = in_thread(call, "eeplan-group")
+    wait([outcome], seconds)
     if not outcome.done():
         raise TimeoutError(f"no answer within {seconds:g} s")
     return outcome.result()
@@ -137,6 +144,18 @@ class Group:
             raise
         except (RuntimeError, TimeoutError) as error:
             raise PeerError(f"group {self.name!r} could not be built: {error}") from error
+
+    def suspend(self) -> None:
+        """Free the communicator's device buffers until `resume`. That needs NCCL 2.29.7; gloo has none to free."""
+        if self.device != "cpu":
+            self._library_group().suspend()
+
+    def resume(self) -> None:
+        if self.device != "cpu":
+            self._library_group().resume()
+
+    def _library_group(self) -> Any:
+        return self.process_group._get_backend(torch.device(self.device))
 
     def destroy(self) -> None:
         """Drop the group, needing no other rank. Closing its sockets also frees peers that wait on this one.

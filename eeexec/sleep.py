@@ -20,7 +20,9 @@ __all__ = ["MemoryHooks", "RegionHooks", "Report", "Sleeper"]
 _METHODS: Mapping[type[plans.Action], str] = {
     plans.Unregister: "unregister",
     plans.DropGraphs: "drop",
+    plans.SuspendGroup: "suspend",
     plans.RestoreGroup: "restore",
+    plans.ResumeGroup: "resume",
     plans.RefreshDispatcher: "__call__",
     plans.RestoreMemory: "restore",
     plans.RebuildDerived: "__call__",
@@ -54,6 +56,8 @@ class Report(Shown):
     actions: tuple[plans.Action, ...]
     times: tuple[float, ...]
     freed: tuple[int, ...]
+    reasons: tuple[tuple[str, str], ...] = ()
+    """Each set of graphs that was dropped, with why it could not be kept."""
 
     @property
     def seconds(self) -> float:
@@ -104,6 +108,7 @@ class Sleeper:
         dispatchers: Mapping[str, Callable[[], object]] | None = None,
         derived: Mapping[str, Callable[[], object]] | None = None,
         anchor: str | None = None,
+        keep: plans.Keep | None = None,
     ) -> None:
         self._device = devices.get(device)
         self._things: dict[str, Any] = {
@@ -115,7 +120,8 @@ class Sleeper:
             "derived": _having("derived", derived, "__call__"),
         }
         names: dict[str, Any] = {kind: tuple(things) for kind, things in self._things.items()}
-        self._state = plans.Worker(**names, anchor=anchor)
+        self._state = plans.Worker(**names, anchor=anchor, keep=plans.Keep() if keep is None else keep)
+        self._check_kept_groups(self._things["groups"])
         self.sends: list[Any] = []
 
     @property
@@ -133,6 +139,14 @@ class Sleeper:
         """Apply `plan_wake`. The other ranks must wake within each group's timeout."""
         return self._apply(plans.plan_wake(self.state, tags=tags))
 
+    def weights_loaded(self) -> None:
+        """Say that the weights are loaded again, after a level 2 sleep. That clears `state.weights_empty`."""
+        self._state = self._state.weights_loaded()
+
+    def lose_groups(self, names: Iterable[str]) -> None:
+        """Say that these groups have lost a rank and are destroyed. A wake then leaves them to `recapture`."""
+        self._state = self._state.lose_groups(names)
+
     def begin_resize(self) -> None:
         """Refuse to sleep until `end_resize`. Raises `PlanError` unless the worker is fully awake."""
         self._state = self._state.begin_resize()
@@ -145,11 +159,23 @@ class Sleeper:
 
         Destroy the replaced groups afterwards, once no graph refers to them.
         """
-        plan, new = plans.plan_recapture(self.state), _having("groups", groups, "destroy", "restore")
+        new = _having("groups", groups, "destroy", "restore")
         for name in new:
             one_of("groups", name, self._state.groups)
+        plan = plans.plan_recapture(self.state, replaced=list(new))
+        self._check_kept_groups(self._things["groups"] | new)
         self._things["groups"].update(new)
         return self._apply(plan)
+
+    def _check_kept_groups(self, groups: Mapping[str, Any]) -> None:
+        keep = self._state.keep
+        _having("groups", {name: groups[name] for name in keep.suspend}, "suspend", "resume")
+        for name in (*keep.groups, *keep.suspend):
+            for other, group in groups.items():
+                both_stay = name in keep.groups and other in (*keep.groups, self._state.anchor)
+                if group is groups[name] and other != name and not both_stay:
+                    cause = f"groups {name!r} and {other!r} are one object, which keep would treat in two ways"
+                    raise PlanError(cause, "give it one name", field="keep")
 
     def _apply(self, plan: plans.SleepPlan) -> Report:
         times: list[float] = []
@@ -169,7 +195,7 @@ class Sleeper:
             raise ExecError(message) from error
         finally:
             self._state = plan.after if len(times) == len(plan.actions) else plan.after_failure(len(times))
-        return Report(plan.actions, tuple(times), tuple(a - b for a, b in pairwise(used)))
+        return Report(plan.actions, tuple(times), tuple(a - b for a, b in pairwise(used)), plan.reasons)
 
     def _do(self, action: plans.Action) -> None:
         things, name = self._things, action.name

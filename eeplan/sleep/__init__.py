@@ -8,6 +8,8 @@ for and not yet done, so partial wakes, repeated calls and retries are not speci
     wake:   RestoreGroup, RefreshDispatcher, RestoreMemory
             and, once all memory is back: RebuildDerived, Register, CaptureGraphs
 
+A worker's `Keep` takes groups and graphs out of both orders, or has a group suspended and resumed instead.
+
 `eeexec.sleep` applies the plans.
 """
 
@@ -24,9 +26,12 @@ from eeplan.sleep._actions import (
     ReleaseMemory,
     RestoreGroup,
     RestoreMemory,
+    ResumeGroup,
+    SuspendGroup,
     Synchronize,
     Unregister,
 )
+from eeplan.sleep._keep import Keep
 from eeplan.sleep._plan import SleepPlan, plan_recapture, plan_sleep, plan_wake
 from eeplan.sleep._worker import Worker
 
@@ -37,13 +42,16 @@ __all__ = [
     "DropGraphs",
     "DropWorkspaces",
     "FinishSends",
+    "Keep",
     "RebuildDerived",
     "RefreshDispatcher",
     "Register",
     "ReleaseMemory",
     "RestoreGroup",
     "RestoreMemory",
+    "ResumeGroup",
     "SleepPlan",
+    "SuspendGroup",
     "Synchronize",
     "Unregister",
     "Worker",

@@ -62,6 +62,13 @@ class DestroyGroup(Release):
 
 
 @attrs.frozen
+class SuspendGroup(Release):
+    """Free a group's buffers, and keep its communicator."""
+
+    kind = "groups"
+
+
+@attrs.frozen
 class ReleaseMemory(Release):
     """Free the memory under a tag, first copying it to the host if `offload`."""
 
@@ -72,6 +79,13 @@ class ReleaseMemory(Release):
 @attrs.frozen
 class RestoreGroup(Action):
     """Rebuild a group with its other ranks."""
+
+    kind = "groups"
+
+
+@attrs.frozen
+class ResumeGroup(Action):
+    """Give a suspended group its buffers back, at the same addresses."""
 
     kind = "groups"
 

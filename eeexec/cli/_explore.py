@@ -10,6 +10,8 @@ examples:
   eeplan explore --from 2 --to 4                    one fault anywhere
   eeplan explore --from 2 --to 3 2                  back-to-back resizes
   eeplan explore --from 2 --to 3 --faults 0 --trace how a resize goes when nothing fails
+  eeplan explore --from 2 --to 3 --replace          a lost store or coordinator is replaced
+  eeplan explore --from 2 --to 3 --own-groups --vote-every 3     engines like vLLM's
   eeplan explore --kv packs --faults 2              one KV request, copied in each way
   eeplan explore --kv fan-out --copy write          two decode instances that share a sender's staging
 """
@@ -23,6 +25,17 @@ from eeplan import PlanError, elastic
 from eeplan.kv import exchange
 from eeplan.views import Table
 
+_RESIZE_OPTIONS = {  # With their defaults.
+    "minimum": 1,
+    "warm_in_pause": False,
+    "move_in_pause": False,
+    "hold": False,
+    "replace": False,
+    "sleep": False,
+    "own_groups": False,
+    "vote_every": 1,
+}
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
@@ -34,6 +47,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--minimum", type=int, default=1, help="the fewest engines that hold every expert (default: 1)")
     add("--warm-in-pause", action="store_true", help="warm the new group inside the pause")
     add("--move-in-pause", action="store_true", help="finish moving weights inside the pause")
+    add("--hold", action="store_true", help="hold each resize until the operator commits it")
+    add("--replace", action="store_true", help="replace a store or a coordinator that dies")
+    add("--sleep", action="store_true", help="let the engines sleep once")
+    add("--own-groups", action="store_true", help="engines like vLLM's: groups in their workers, and no regroup")
+    add("--vote-every", type=int, default=1, metavar="STEPS", help="the steps from one vote to the next (default: 1)")
     add("--max-states", type=int, default=3_000_000, help="give up past this many (default: 3000000)")
     add("--trace", action="store_true", help="also show a shortest run without a fault")
     add("--json", action="store_true", help="print JSON")
@@ -44,8 +62,10 @@ def run(args: argparse.Namespace) -> int:
         if args.start is None or args.to is None or args.copy:
             raise PlanError("give --from and --to for a resize, or --kv and perhaps --copy for a KV exchange")
         return _resize(args)
-    if args.start is not None or args.to or args.minimum != 1 or args.warm_in_pause or args.move_in_pause:
-        raise PlanError("--from, --to, --minimum and the pauses belong to a resize", "leave them out with --kv")
+    for name, default in {"start": None, "to": None, **_RESIZE_OPTIONS}.items():
+        if getattr(args, name) != default:
+            flag = "--from" if name == "start" else f"--{name.replace('_', '-')}"
+            raise PlanError(f"{flag} belongs to a resize", "leave it out with --kv", field=flag)
     return _exchange(args)
 
 
@@ -73,14 +93,8 @@ def _summary(found: exchange.Exploration, *, trace: bool) -> dict[str, object]:
 
 
 def _resize(args: argparse.Namespace) -> int:
-    found = elastic.explore(
-        (args.start, *args.to),
-        faults=args.faults,
-        minimum=args.minimum,
-        warm_in_pause=args.warm_in_pause,
-        move_in_pause=args.move_in_pause,
-        max_states=args.max_states,
-    )
+    options = {name: getattr(args, name) for name in _RESIZE_OPTIONS}
+    found = elastic.explore((args.start, *args.to), faults=args.faults, max_states=args.max_states, **options)
     if args.json:
         violations = [{"kind": it.kind, "message": it.message, "trace": it.trace.records()} for it in found.violations]
         summary = attrs.asdict(found, filter=attrs.filters.exclude("violations", "example"))

@@ -1,34 +1,55 @@
-"""The ledger and its marks in a real store. One thread talks to it, so a silent store blocks nobody else."""
+"""The ledger, its marks and a census in a real store."""
 
 import json
-import threading
-from collections import deque
-from collections.abc import Callable
+import re
 from typing import Any
 
 import attrs
 import torch.distributed as dist
 
-from eeexec.errors import ExecError
-from eeexec.groups import connect_store
 from eeplan.elastic import Member, Resize, World
 from eeplan.elastic import protocol as p
 
-_LEDGER, _MARKS = "eeplan/elastic/1/ledger", "eeplan/elastic/1/marks/"  # 1 is the version of the format.
+PREFIX = "eeplan/elastic/1/"  # 1 is the version of the format.
+_LEDGER = f"{PREFIX}ledger"
+_MARKS = f"{PREFIX}marks/"
+_TESTIMONY = f"{PREFIX}testimony"
+_PRESENT = f"{PREFIX}present/"
+_KEY_OF_VERSION = re.compile(rf"{_MARKS}(-?\d+)")
+_KEY_OF_EPOCH = re.compile(rf"(?:{_PRESENT}|eeplan/elastic/arrived/|eeplan/group/elastic%2F)(\d+)")
 
 
-def _encode(ledger: p.Ledger) -> str:
-    return json.dumps(attrs.asdict(ledger))
+def _encode(value: p.Ledger | p.Testimony) -> str:
+    """A compare-and-set compares text, so a world that regroups is written as the first release wrote it."""
+    fields = attrs.asdict(value, filter=lambda field, given: not (field.name == "regroups" and given))
+    return json.dumps(fields, default=sorted)
 
 
-def _decode(text: bytes) -> p.Ledger:
-    def world(fields: dict[str, Any]) -> World:
-        return World(**{**fields, "members": [Member(**member) for member in fields["members"]]})
+def _world(fields: dict[str, Any]) -> World:
+    return World(**{**fields, "members": [Member(**member) for member in fields["members"]]})
 
+
+def _ledger(text: bytes) -> p.Ledger:
     fields = json.loads(text)
     if pending := fields["pending"]:
-        pending = Resize(world(pending["before"]), world(pending["after"]), regroup=pending["regroup"])
-    return p.Ledger(**{**fields, "world": world(fields["world"]), "pending": pending})
+        pending = Resize(_world(pending["before"]), _world(pending["after"]), regroup=pending["regroup"])
+    return p.Ledger(**{**fields, "world": _world(fields["world"]), "pending": pending})
+
+
+def _testimony(line: bytes) -> p.Testimony:
+    fields = json.loads(line)
+    world = _world(fields["world"]) if fields["world"] else None
+    return p.Testimony(fields["member"], world, fields["epoch"], frozenset(fields["ended"]))
+
+
+def _marks(version: int, lines: bytes) -> frozenset[p.Mark]:
+    rows = map(json.loads, lines.splitlines())
+    return frozenset(p.Mark(version, member, p.Sign(sign), reason) for member, sign, reason in rows)
+
+
+def peek(store: dist.Store, key: str) -> bytes:
+    """A read that never waits. A missing key reads as empty."""
+    return store.compare_set(key, "", "")
 
 
 def found(store: dist.Store, world: World) -> bool:
@@ -37,65 +58,72 @@ def found(store: dist.Store, world: World) -> bool:
     return store.compare_set(_LEDGER, "", text) == text.encode()
 
 
-class StoreLink:
-    """Applies writes in order and reads after them, every `interval` seconds and at once after `send`.
-
-    `report(ticket, observed)` gets each read that differs from the last, or is the first after a `send`.
-    `ticket` counts the sends before that read began, so the caller can tell a stale one.
-    """
-
-    def __init__(self, host: str, port: int, timeout: float, report: Callable[[int, p.Observed], None]) -> None:
-        self.ticket, self.interval = 0, 0.01
-        self._address, self._report = (host, port, timeout), report
-        self._outbox: deque[p.Swap | p.Post] = deque()
-        self._wake, self._closed = threading.Event(), threading.Event()
-        self._thread = threading.Thread(target=self._serve, name="eeplan-store", daemon=True)
-        self._thread.start()
-
-    def send(self, writes: list[p.Swap | p.Post]) -> None:
-        self._outbox.extend(writes)
-        self.ticket += 1
-        self._wake.set()
-
-    def close(self) -> None:
-        """Stop, after a short wait for the last writes."""
-        self._closed.set()
-        self._wake.set()
-        self._thread.join(2.0)
-
-    def _serve(self) -> None:
-        while True:
-            try:
-                return self._poll(connect_store(*self._address))
-            except (RuntimeError, ExecError):  # The machine's own deadlines say when silence is fatal.
-                if self._closed.wait(1.0):
-                    return None
-
-    def _poll(self, store: dist.Store) -> None:
-        last: tuple[int, bytes, bytes] = (-1, b"", b"")
-        ledger = None
-        while True:
-            self._wake.clear()
-            ticket, closed = self.ticket, self._closed.is_set()
-            while self._outbox:
-                _write(store, self._outbox[0])
-                self._outbox.popleft()  # Only now: both kinds of write are safe to repeat.
-            if closed:
-                return
-            if ledger or store.check([_LEDGER]):
-                text = store.get(_LEDGER)
-                ledger = ledger if ledger and text == last[1] else _decode(text)
-                lines = store.compare_set(f"{_MARKS}{ledger.version}", "", "")  # A read that never waits.
-                if last != (last := (ticket, text, lines)):
-                    rows = map(json.loads, lines.splitlines())
-                    marks = frozenset(p.Mark(ledger.version, who, p.Sign(sign), why) for who, sign, why in rows)
-                    self._report(ticket, p.Observed(ledger, marks))
-            self._wake.wait(self.interval)
+def say_present(store: Any, epoch: int, member: int) -> None:
+    store.append(f"{_PRESENT}{epoch}", f"{member}\n")
 
 
-def _write(store: Any, effect: p.Swap | p.Post) -> None:
-    if isinstance(effect, p.Swap):
-        store.compare_set(_LEDGER, _encode(effect.expected), _encode(effect.new))
-    else:
-        mark = effect.mark
-        store.append(f"{_MARKS}{mark.version}", json.dumps([mark.member, mark.sign.value, mark.reason]) + "\n")
+def absent_joiners(store: dist.Store, resize: Resize | None) -> tuple[int, ...]:
+    if resize is None or not resize.joining:
+        return ()
+    present = set(map(int, peek(store, f"{_PRESENT}{resize.epoch}").split()))
+    return tuple(member.id for member in resize.joining if member.id not in present)
+
+
+def write(store: Any, effect: p.Write) -> None:
+    """Every kind of write is safe to repeat."""
+    match effect:
+        case p.Swap(expected, new):
+            text = _encode(new)
+            won = store.compare_set(_LEDGER, _encode(expected) if expected else "", text) == text.encode()
+            if won and new.pending:
+                _sweep(store, new, new.pending)
+        case p.Post(mark):
+            store.append(f"{_MARKS}{mark.version}", json.dumps([mark.member, mark.sign.value, mark.reason]) + "\n")
+        case p.Testimony():
+            store.append(_TESTIMONY, _encode(effect) + "\n")
+
+
+def _sweep(store: Any, ledger: p.Ledger, pending: Resize) -> None:
+    """Delete what earlier attempts left. A slow sweeper does no harm: it spares all that came after its own."""
+    for key in store.list_keys():
+        if version := _KEY_OF_VERSION.match(key):
+            is_stale = int(version[1]) < ledger.version
+        elif epoch := _KEY_OF_EPOCH.match(key):
+            is_stale = int(epoch[1]) < pending.epoch and int(epoch[1]) != pending.before.epoch
+        else:
+            is_stale = key == _TESTIMONY
+        if is_stale:
+            store.delete_key(key)
+
+
+class Reader:
+    """Reads one store, and decodes only what has changed."""
+
+    def __init__(self, store: dist.Store) -> None:
+        self._store = store
+        self._text = b""
+        self._ledger: p.Ledger | None = None
+        self._last: tuple[bytes, bytes] | None = None
+
+    def read(self, *, even_if_same: bool) -> p.Observed | p.Census | None:
+        store = self._store
+        if self._ledger is None and not store.check([_LEDGER]):
+            testimony = peek(store, _TESTIMONY)
+            ended = peek(store, f"{_MARKS}{p.CENSUS_VERSION}")
+            if not self._is_new(testimony, ended) and not even_if_same:
+                return None
+            return p.Census(frozenset(map(_testimony, testimony.splitlines())), _marks(p.CENSUS_VERSION, ended))
+        text = store.get(_LEDGER)
+        if self._ledger is None or text != self._text:
+            self._ledger = _ledger(text)
+            self._text = text
+        ledger = self._ledger
+        marks = peek(store, f"{_MARKS}{ledger.version}")
+        if not self._is_new(text, marks) and not even_if_same:
+            return None
+        return p.Observed(ledger, _marks(ledger.version, marks), absent_joiners(store, ledger.pending))
+
+    def _is_new(self, first: bytes, second: bytes) -> bool:
+        is_new = (first, second) != self._last
+        self._last = first, second
+        return is_new

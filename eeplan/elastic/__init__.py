@@ -10,6 +10,7 @@ own epoch, and ends by one compare-and-set that commits or aborts it.
    rank alike, so no rank runs a stale plan against the new group.
 4. A member whose group fails answers a roll call. Those who answer propose a world of themselves, and take
    it through the same stages without a coordinator.
+5. In a store that replaces a lost one, every member testifies, and the coordinator writes the ledger again.
 
 `advance(state, event) -> (state, effects)` is both machines, without I/O; `protocol` has its vocabulary.
 `eeexec.elastic` drives it on real processes, and `explore` drives the same function through every
@@ -18,7 +19,7 @@ interleaving of a small cluster.
 
 from eeplan.elastic import protocol
 from eeplan.elastic._advance import advance
-from eeplan.elastic._coordinator import Coordinator
+from eeplan.elastic._coordinator import Coordinator, plan_request
 from eeplan.elastic._engine import Engine, Phase
 from eeplan.elastic._explore import Exploration, Violation, explore
 from eeplan.elastic._trace import Trace
@@ -41,6 +42,7 @@ __all__ = [
     "World",
     "advance",
     "explore",
+    "plan_request",
     "plan_resize",
     "protocol",
 ]

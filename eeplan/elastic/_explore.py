@@ -10,7 +10,8 @@ from eeplan._search import Search, outcome
 from eeplan._values import instance, items, whole
 from eeplan.elastic._advance import Advance, checked_advance
 from eeplan.elastic._advance import advance as real_advance
-from eeplan.elastic._cluster import Cluster, Model, Move
+from eeplan.elastic._cluster import Cluster, Conditions, Move
+from eeplan.elastic._model import Model
 from eeplan.elastic._properties import Properties
 from eeplan.elastic._trace import Trace
 from eeplan.elastic._world import World
@@ -70,6 +71,11 @@ def explore(
     minimum: int = 1,
     warm_in_pause: bool = False,
     move_in_pause: bool = False,
+    hold: bool = False,
+    replace: bool = False,
+    sleep: bool = False,
+    own_groups: bool = False,
+    vote_every: int = 1,
     max_states: int = 3_000_000,
     advance: Advance = real_advance,
 ) -> Exploration:
@@ -77,6 +83,13 @@ def explore(
 
     `minimum` is the fewest engines that hold every expert. Pass `advance` to check a changed protocol.
     A search that outgrows `max_states` proves nothing, and raises `PlanError`.
+
+    hold: each resize is held until the operator commits it.
+    replace: a store or a coordinator that dies is replaced.
+    sleep: the engines may sleep once.
+    own_groups: engines, like vLLM's, have their groups in workers that report one by one, move experts only in the
+        pause, and cannot regroup.
+    vote_every: only one step in this many carries a vote.
     """
     minimum, faults = whole("minimum", minimum, 1, MAX_SIZE), whole("faults", faults, 0, 4)
     chain = tuple(whole("size", size, minimum, MAX_SIZE) for size in items("sizes", sizes, 5))
@@ -85,11 +98,20 @@ def explore(
             f"sizes={reprlib.repr(chain)} has {len(chain)}", "give a first size and 1 to 4 more", field="sizes"
         )
     whole("max_states", max_states, 1)
-    spare = 1 if instance("move_in_pause", move_in_pause, bool) else None
-    world = World.of(chain[0], experts=minimum, slots_per_rank=1, warm_in_pause=warm_in_pause, spare=spare)
-    model = Model(checked_advance(advance))
+    conditions = Conditions(
+        hold=instance("hold", hold, bool),
+        replace=instance("replace", replace, bool),
+        sleep=instance("sleep", sleep, bool),
+        own_groups=instance("own_groups", own_groups, bool),
+        vote_every=whole("vote_every", vote_every, 1, 64),
+    )
+    spare = 1 if instance("move_in_pause", move_in_pause, bool) or own_groups else None
+    world = World.of(
+        chain[0], experts=minimum, slots_per_rank=1, warm_in_pause=warm_in_pause, spare=spare, regroups=not own_groups
+    )
+    model = Model(checked_advance(advance), conditions)
     search = Search(model, model.start(world, chain[1:], faults))
-    properties = Properties(world, chain, faults)
+    properties = Properties(world, chain, faults, conditions)
     faultless_ends = []
 
     def judge(cluster: Cluster, moves: Sequence[Move]) -> tuple[str, str] | None:

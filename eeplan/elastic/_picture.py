@@ -4,7 +4,7 @@ import itertools
 import re
 from typing import TYPE_CHECKING
 
-from eeplan.elastic._engine import _PREPARE, _SWITCH, Engine, Phase, _begin
+from eeplan.elastic._tasks import IN_THE_PAUSE, WHILE_SERVING, tasks_of
 from eeplan.elastic._trace import Trace
 from eeplan.elastic._world import Resize, Role
 from eeplan.views import format_ranges
@@ -39,9 +39,9 @@ def of_resize(resize: Resize) -> "Figure":
     roles: dict[Role, list[int]] = {}
     for member in resize.bridge:
         roles.setdefault(resize.role(member), []).append(member)
-    order = {Phase.PREPARING: _PREPARE[Role.NEW], Phase.SWITCHING: _SWITCH}
+    order = {False: WHILE_SERVING[Role.NEW], True: IN_THE_PAUSE[Role.NEW]}
     work = [
-        [(phase, task) for phase in order for task in _begin(Engine(members[0]), resize, phase)[0].tasks]
+        [(in_pause, task) for in_pause in order for task in tasks_of(members[0], resize, paused=in_pause)]
         for members in roles.values()
     ]
     before, after = ([(p, t) for t in tasks if any((p, t) in each for each in work)] for p, tasks in order.items())

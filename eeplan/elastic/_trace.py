@@ -13,6 +13,14 @@ from eeplan.views import Drawn, Record, Table
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+_PHRASES = {
+    "TimedOut": "times out",
+    "StepFailed": "step fails",
+    "StoreLost": "loses the store",
+    "Slept": "sleeps",
+    "Woke": "wakes",
+}
+
 
 def _ledger(ledger: p.Ledger) -> str:
     pending = f" -> {list(ledger.pending.after.ids)}?" if ledger.pending else ""
@@ -25,7 +33,14 @@ def describe(message: p.Event | p.Effect) -> str:
         case p.Observed(ledger):
             signed = [(sign.value, sorted(message.signed(sign))) for sign in p.Sign]
             return " ".join([f"sees {_ledger(ledger)}", *(f"{sign}={ids}" for sign, ids in signed if ids)])
-        case p.Swap(old, new):
+        case p.Census(testimonies):
+            heard = sorted({testimony.member for testimony in testimonies})
+            return f"sees no ledger, testimony={heard} ended={sorted(message.ended)}"
+        case p.Testimony(_, world, epoch):
+            return f"testify to epoch {epoch} {list(world.ids) if world else []}"
+        case p.Swap(None, new):
+            return f"rewrite {_ledger(new)}"
+        case p.Swap(p.Ledger() as old, new):
             verb = "propose" if new.pending else "abort" if new.world == old.world else "commit"
             return f"{verb} epoch {new.epoch} {list((new.pending.after if new.pending else new.world).ids)}"
         case p.Post(mark):
@@ -46,7 +61,7 @@ def describe(message: p.Event | p.Effect) -> str:
         case p.Lost(member):
             return f"hears {member} is lost"
     name = type(message).__name__
-    return {"TimedOut": "times out", "StepFailed": "step fails"}.get(name, name.lower())
+    return _PHRASES.get(name, name.lower())
 
 
 @attrs.frozen

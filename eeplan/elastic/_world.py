@@ -55,6 +55,7 @@ class World(Shown):
     `address` and `ports` are for an engine's own rendezvous. `lost` lists the members that failed since the
     last planned resize. Set `warm_in_pause` where a collective on a standby group may not overlap a step.
     `spare` bounds the experts that a rank can receive while it serves; the rest then move in the pause.
+    Clear `regroups` for engines that cannot go on without a rank: they stop when one fails.
     """
 
     members: tuple[Member, ...] = attrs.field(converter=_members)
@@ -67,6 +68,7 @@ class World(Shown):
     spare: int | None = attrs.field(default=None, validator=attrs.validators.optional(within(1)))
     epoch: int = attrs.field(default=0, validator=within())
     lost: tuple[int, ...] = attrs.field(default=(), converter=_lost)
+    regroups: bool = attrs.field(default=True, validator=of_type(bool))
 
     def __attrs_post_init__(self) -> None:
         if self.members:  # A world without members records that the cluster has failed.

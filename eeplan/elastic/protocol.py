@@ -1,8 +1,10 @@
 """What the machines and their driver say to each other. Only the author of a driver needs these names.
 
 The store holds one `Ledger`, changed only by compare-and-set, and a growing set of `Mark`s for each version.
-A driver owes its machine three things: it applies `Swap` and `Post` in order; it reports `Observed` only
-from a read made after those; and it delivers events between steps.
+A store that replaces a lost one holds `Testimony` instead, until the coordinator has written a ledger from it.
+
+A driver owes its machine three things: it applies `Swap`, `Post` and `Testimony` in order; it reports `Observed` or
+`Census` only from a read made after those; and it delivers events between steps.
 """
 
 import enum
@@ -15,9 +17,12 @@ from eeplan._values import deadline
 from eeplan.elastic._world import Resize, World
 
 __all__ = [
-    "Arm", "Decided", "Drop", "Effect", "Event", "Failed", "Finished", "Ledger", "Lost", "Mark", "Observed", "Post",
-    "Release", "Requested", "Run", "Sign", "Started", "StepFailed", "Stepped", "Swap", "Task", "TimedOut",
+    "Arm", "Census", "Decided", "Drop", "Effect", "Event", "Failed", "Finished", "Ledger", "Lost", "Mark", "Observed",
+    "Post", "Release", "Requested", "Run", "Sign", "Slept", "Started", "StepFailed", "Stepped", "StoreLost", "Swap",
+    "Task", "Testimony", "TimedOut", "Woke",
 ]  # fmt: skip
+
+CENSUS_VERSION = -1  # The version of a mark in a store that has no ledger.
 
 
 @attrs.frozen(kw_only=True)
@@ -27,7 +32,7 @@ class Deadlines:
     prepare: float = attrs.field(default=600.0, validator=deadline)
     """For joiners to start and weights to move; then again for the commit."""
     step: float = attrs.field(default=30.0, validator=deadline)
-    """For one collective of a step, for the gate, and for the pause."""
+    """For one collective of a step, for the steps until the next vote, and for the pause."""
     roll_call: float = attrs.field(default=40.0, validator=deadline)
     """For survivors to answer after a failure. Above `step`, so that one stuck in a collective is heard."""
     store: float = attrs.field(default=60.0, validator=deadline)
@@ -40,7 +45,7 @@ def reason_field() -> str:
 
 
 def version(epoch: int, *, decided: bool) -> int:
-    return 2 * epoch + decided
+    return 2 * epoch + 1 if decided else 2 * epoch
 
 
 @attrs.frozen(cache_hash=True)
@@ -90,6 +95,20 @@ class Mark:
     reason: str = reason_field()
 
 
+@attrs.frozen(cache_hash=True)
+class Testimony:
+    """What a member knows, for a store that has no ledger. As an effect, it is to be written there.
+
+    `world` is the last that it knows to have committed, and `epoch` the last attempt that it has seen. It will complete
+    no further step with a member in `ended`, so it can learn nothing more from those.
+    """
+
+    member: int
+    world: World | None
+    epoch: int
+    ended: frozenset[int]
+
+
 class Task(enum.Enum):
     """Work for the driver. See `party` for who does it together."""
 
@@ -120,10 +139,14 @@ class Started:
 
 @attrs.frozen(cache_hash=True)
 class Observed:
-    """A read of the store: the ledger, and the marks of its version."""
+    """A read of the store: the ledger, and the marks of its version.
+
+    `absent` lists the joiners whose drivers have not started. It only words a reason, so equality ignores it.
+    """
 
     ledger: Ledger
     marks: frozenset[Mark] = frozenset()
+    absent: tuple[int, ...] = attrs.field(default=(), eq=False)
 
     def signed(self, *signs: Sign) -> set[int]:
         return {mark.member for mark in self.marks if mark.sign in signs}
@@ -136,6 +159,40 @@ class Observed:
             return ""
         mark = min(marks, key=lambda m: (m.sign is not Sign.GONE, m.member))
         return f"member {mark.member} is {mark.sign.value}" + (f" ({mark.reason})" if mark.reason else "")
+
+
+@attrs.frozen(cache_hash=True)
+class Census:
+    """A read of a store that has no ledger."""
+
+    testimonies: frozenset[Testimony] = frozenset()
+    marks: frozenset[Mark] = frozenset()
+
+    @property
+    def ended(self) -> frozenset[int]:
+        """The members that the coordinator has declared to be no more."""
+        return frozenset(mark.member for mark in self.marks if mark.version == CENSUS_VERSION)
+
+    def silent(self, members: Iterable[int]) -> list[int]:
+        """Those of `members` that have neither ended, nor testified since the last end was declared."""
+        ended = self.ended
+        heard = {testimony.member for testimony in self.testimonies if testimony.ended == ended}
+        return sorted(set(members) - ended - heard)
+
+
+@attrs.frozen
+class StoreLost:
+    """To the coordinator: the store has not answered for the `store` deadline."""
+
+
+@attrs.frozen
+class Slept:
+    """To an engine: it has begun a sleep, as have the others."""
+
+
+@attrs.frozen
+class Woke:
+    """To an engine: all of its memory is back."""
 
 
 @attrs.frozen
@@ -191,7 +248,11 @@ class Lost:
     member: int
 
 
-Event = Started | Observed | TimedOut | Finished | Failed | Stepped | StepFailed | Requested | Decided | Lost
+Event = (
+    Started | Observed | Census | TimedOut
+    | Finished | Failed | Stepped | StepFailed | Slept | Woke
+    | Requested | Decided | Lost | StoreLost
+)  # fmt: skip
 
 
 # Effects
@@ -201,7 +262,7 @@ Event = Started | Observed | TimedOut | Finished | Failed | Stepped | StepFailed
 class Swap:
     """Replace the ledger with `new` if it still is `expected`. The next `Observed` tells who won."""
 
-    expected: Ledger
+    expected: Ledger | None
     new: Ledger
 
 
@@ -263,4 +324,5 @@ class Notice:
         return f"{self.status.value} at size {self.world.size}" + (f": {self.reason}" if self.reason else "")
 
 
-Effect = Swap | Post | Run | Arm | Drop | Release | Notice
+Write = Swap | Post | Testimony
+Effect = Swap | Post | Testimony | Run | Arm | Drop | Release | Notice

@@ -11,7 +11,8 @@ from eeplan import elastic
 from eeplan._values import whole
 from eeplan.elastic import protocol as p
 from eeplan.elastic._advance import Advance, checked_advance
-from eeplan.elastic._cluster import COORDINATOR, Cluster, Model, Move
+from eeplan.elastic._cluster import COORDINATOR, Cluster, Move, SilentStep
+from eeplan.elastic._model import Model
 from eeplan.elastic._properties import Broken, Properties
 from eeplan.elastic._trace import Entry
 
@@ -56,7 +57,8 @@ def histories(
     faults = draw(st.lists(fault, max_size=whole("max_faults", max_faults, 0, 16)))
     order = draw(st.lists(st.integers(0, 15), min_size=1, max_size=20))
 
-    model, properties = Model(checked_advance(advance)), Properties(world, sizes, len(faults))
+    model = Model(checked_advance(advance))
+    properties = Properties(world, sizes, len(faults), model.conditions)
     first, met = model.start(world, sizes[1:], len(faults)), 0
     events: list[tuple[int, p.Event]] = [(key, p.Observed(p.Ledger.of(world))) for key in (*world.ids, COORDINATOR)]
     entries: list[Entry] = []
@@ -65,7 +67,7 @@ def histories(
         if (found := properties.broken(cluster, at_rest)) or move is None:
             broken = found
             break
-        events += move.events
+        events += [(key, event) for key, event in move.events if not isinstance(event, SilentStep)]
         entries += model.entries(cluster, move, step)
         met += move.fault
     trace = elastic.Trace(": ".join(broken) if broken else " -> ".join(map(str, sizes)), tuple(entries))

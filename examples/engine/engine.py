@@ -17,7 +17,7 @@ from eeexec.elastic import EngineDriver, Experts
 from eeexec.errors import ExecError
 from eeexec.groups import Group
 from eeexec.local import LOOPBACK
-from eeexec.sleep import Sleeper
+from eeexec.sleep import Report, Sleeper
 from eeexec.step import DPSync, ForwardContext, MaskBuffer
 from eeplan import PlanError, elastic, experts, step
 from examples.engine.checkpoint import Checkpoint
@@ -80,7 +80,7 @@ class Engine:
                 case "sleep", level:
                     self._answer(lambda level=level: self.sleeper.sleep(level))
                 case "wake", tags:
-                    self._answer(lambda tags=tags: self.sleeper.wake(tags))
+                    self._answer(lambda tags=tags: self._wake(tags))
 
     @torch.inference_mode()
     def _step(self) -> None:
@@ -120,6 +120,12 @@ class Engine:
             self.front_end.send(("answer", PlanError("another engine is resizing; sleep once that is over")))
         else:
             self._answer(lambda: self.sleeper.sleep(level))
+
+    def _wake(self, tags: tuple[str, ...] | None) -> Report:
+        report = self.driver.wake(tags)
+        if ("memory", "weights") in self.sleeper.state.held:
+            self.sleeper.weights_loaded()  # Restoring them has read the checkpoint.
+        return report
 
     def _answer(self, call: Callable[[], object]) -> None:
         try:

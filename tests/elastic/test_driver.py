@@ -1,123 +1,19 @@
-"""The drivers on real groups and a real store, with the least engine that can be: one thread each."""
+"""The drivers on real groups and a real store, with the least engine that can be."""
 
-import multiprocessing
 import threading
-import time
+from concurrent.futures import Future
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-import torch.distributed as dist
 
-from eeexec.devices import Graphs
-from eeexec.elastic import CoordinatorDriver, EngineDriver, Experts
+from eeexec.elastic import CoordinatorDriver, EngineDriver, Experts, MemberDriver
 from eeexec.errors import ExecError, PeerError
 from eeexec.groups import Group, connect_store, serve_store
-from eeexec.sleep import Sleeper
 from eeplan import PlanError, experts
 from eeplan.elastic import Deadlines, Phase, Status, World, plan_resize
-from examples.engine.launch import Processes
-
-HOST = "127.0.0.1"
-
-
-class Engine(threading.Thread):
-    def __init__(self, port, member, deadlines, hooks):
-        super().__init__(daemon=True)
-        self.port, self.member, self.deadlines = port, member, deadlines
-        self.counters, self.sleeper = (member % 2, 10 - member, 100 + member), None
-        self.steps, self.captures, self.memory = 0, [], None
-        self.driver = self.error = None
-        self.silent = self.quit = False
-        vars(self).update(hooks)
-        self.start()
-
-    def stage(self, resize, bridge):
-        return lambda: None
-
-    def kv_memory(self):
-        return {0: 700, 1: 500}.get(self.member)
-
-    def warm_up(self, kv_memory):
-        self.memory = kv_memory
-
-    def switch(self, world, groups):
-        self.group = groups["ep"]
-        if self.sleeper is None:
-            graphs = Graphs(torch.neg, self.inputs, [1])
-            graphs.capture()
-            self.sleeper = Sleeper(groups=groups, graphs={"main": graphs})
-
-    def inputs(self, rows):
-        self.captures.append(self.group.size)
-        return (torch.zeros(rows),)
-
-    def run(self):
-        try:
-            with EngineDriver(HOST, self.port, self.member, self, deadlines=self.deadlines) as driver:
-                if driver.world:
-                    self.switch(driver.world, driver.groups)
-                self.driver = driver
-                while driver.active and not self.quit:
-                    time.sleep(0.005)
-                    if not self.silent and driver.progress(wait=0.01):
-                        self.step(driver)
-        except ExecError as error:
-            self.error = str(error)
-
-    def step(self, driver):
-        vote = torch.tensor([driver.vote])
-        try:
-            dist.all_reduce(vote, dist.ReduceOp.MAX, self.group.process_group)
-        except RuntimeError as error:
-            return driver.step_failed(error)
-        self.steps += 1
-        return driver.stepped(int(vote))
-
-
-class Cluster:
-    def __init__(self, size, port=None, **deadlines):
-        self.store = None if port else serve_store()
-        self.port, self.deadlines = port or self.store.port, Deadlines(**deadlines)
-        world = World.of(size, experts=4, slots_per_rank=4)
-        self.coordinator = CoordinatorDriver(HOST, self.port, world)
-        self.engines, self.notices, self.hooks = {}, [], {}
-        self.start(world.ids)
-        self.serves(*world.ids)
-
-    def start(self, members):
-        self.engines |= {member: Engine(self.port, member, self.deadlines, self.hooks) for member in members}
-
-    def until(self, done):
-        due = time.monotonic() + 120
-        while not done():
-            assert time.monotonic() < due, self.notices
-            for notice in self.coordinator.progress(wait=0.01):
-                self.notices.append(notice)
-                self.start(notice.start)
-
-    def resize(self, size, **options):
-        self.coordinator.resize(size, **options)
-        self.until(lambda: self.coordinator.state.idle or self.coordinator.state.status is Status.PREPARED)
-        return self.notices[-1]
-
-    def serves(self, *members):
-        """Wait until these are the whole world, and have stepped in it."""
-        engines = [self.engines[member] for member in members]
-        self.until(lambda: all(it.driver and it.driver.world and it.driver.world.ids == members for it in engines))
-        steps = engines[0].steps
-        self.until(lambda: engines[0].steps > steps + 2)
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        for engine in self.engines.values():
-            engine.quit = True
-        for engine in self.engines.values():
-            engine.join(60)
-        self.coordinator.close()
+from tests.elastic.threads import HOST, Cluster
 
 
 def test_a_joiner_gets_the_least_memory_and_the_greatest_counters_and_all_recapture():
@@ -210,44 +106,6 @@ def test_another_coordinator_takes_over_a_resize_in_progress():
         assert cluster.resize(1).world.ids == (0,)
 
 
-def _store(pipe):
-    store = serve_store()
-    pipe.send(store.port)
-    pipe.poll(None)
-
-
-@pytest.fixture
-def doomed_store():
-    ours, theirs = multiprocessing.Pipe()
-    end = Processes().start(_store, theirs)
-    theirs.close()
-    yield SimpleNamespace(port=ours.recv(), kill=lambda: (end(), ours.poll(60)))  # Its death closes the pipe.
-    end()
-
-
-def _shorten(driver):
-    driver.deadlines, driver._due = Deadlines(prepare=0.2, store=0.2), min(driver._due, time.monotonic() + 0.2)
-
-
-def test_without_the_store_serving_goes_on_and_the_coordinator_says_it_cannot_tell(doomed_store):
-    with Cluster(2, doomed_store.port) as cluster:
-        doomed_store.kill()
-        cluster.coordinator.deadlines = Deadlines(prepare=0.2, store=0.2)
-        cluster.coordinator.resize(3)
-        cluster.until(lambda: cluster.coordinator.state.status is Status.UNKNOWN)
-        cluster.serves(0, 1)
-
-
-def test_without_the_store_a_ready_member_stops_rather_than_guess(doomed_store):
-    with Cluster(2, doomed_store.port) as cluster:
-        cluster.resize(3, hold=True)
-        doomed_store.kill()
-        for engine in cluster.engines.values():
-            _shorten(engine.driver)
-        cluster.until(lambda: all(it.error for it in cluster.engines.values()))
-        assert all("could not learn from the store whether epoch 1" in it.error for it in cluster.engines.values())
-
-
 def test_experts_follow_the_workers_of_engines_with_tp():
     resize = plan_resize(World.of(2, experts=8, slots_per_rank=4, tp=2), 1, leave=[0])
     loads, store, held = np.ones((1, 8)), serve_store(), {}
@@ -300,3 +158,68 @@ def test_a_store_without_a_cluster_is_reported():
     hooks = SimpleNamespace(stage=id, kv_memory=id, warm_up=id, switch=id, counters=(0, 0, 0), sleeper=None)
     with pytest.raises(ExecError, match="could not learn from the store who serves"):
         EngineDriver(HOST, store.port, 0, hooks, deadlines=Deadlines(store=0.3))
+
+
+def test_a_notice_names_the_death_and_not_an_earlier_cancel():
+    with Cluster(3) as cluster:
+        cluster.resize(2, hold=True)
+        cluster.coordinator.cancel()
+        cluster.until(lambda: cluster.coordinator.state.idle)
+        cluster.engines[2].quit = True
+        cluster.coordinator.lost(2)
+        cluster.until(lambda: cluster.coordinator.state.status is Status.DEGRADED)
+        recovering = next(notice for notice in cluster.notices if notice.status is Status.RECOVERING)
+        assert "member 2 is gone" in recovering.reason
+
+
+def test_a_joiner_that_dies_before_it_connects_is_noticed_and_nobody_else_is_blamed():
+    with Cluster(2) as cluster:
+        cluster.start = lambda _: None
+        cluster.coordinator.resize(3)
+        cluster.until(lambda: cluster.coordinator.state.status is Status.SCALING)
+        stuck = SimpleNamespace(run=lambda *_: Future(), release=lambda: None, drop=lambda: None)
+        MemberDriver(HOST, cluster.port, 2, stuck).close()  # As a death would, this says nothing to the store.
+        cluster.until(lambda: cluster.coordinator.state.idle)  # Far short of the prepare deadline.
+        assert cluster.notices[-1].reason == "aborted: member 2 is gone"
+        cluster.serves(0, 1)
+
+
+def test_a_repeat_does_nothing_and_the_processes_to_delete_are_listed():
+    with Cluster(3) as cluster:
+        coordinator = cluster.coordinator
+        assert coordinator.ensure(3) is None
+        first = coordinator.ensure(2, leave=[0], hold=True)
+        assert coordinator.ensure(2, leave=[0]) is None
+        assert coordinator.resize(2, leave=[0], hold=True) == first
+        cluster.until(lambda: coordinator.state.status is Status.PREPARED)
+        assert coordinator.removable == ()
+        with pytest.raises(PlanError, match="allows no resize"):
+            coordinator.ensure(2, leave=[1])
+        coordinator.commit()
+        cluster.until(lambda: coordinator.state.idle)
+        assert coordinator.ensure(2, leave=[0]) is None
+        assert (coordinator.removable, coordinator.world.epoch) == ((0,), 1)
+
+
+@pytest.mark.parametrize("reported", [True, False])
+def test_a_rank_that_dies_while_the_others_sleep_is_left_out_at_their_wake(reported):
+    with Cluster(3, step=3, roll_call=4) as cluster:
+        engines = cluster.engines
+        last_step = max(engine.steps for engine in engines.values()) + 20
+        for engine in engines.values():
+            engine.sleep_at = last_step
+        cluster.until(lambda: all(engine.sleeper.state.asleep for engine in engines.values()))
+        engines[2].quit = True
+        engines[2].join()
+        if reported:
+            cluster.coordinator.lost(2)
+            cluster.until(lambda: all(engines[member].driver.state.phase is Phase.ROLL_CALL for member in (0, 1)))
+        for woken in [engines[member].do(engines[member].driver.wake) for member in (0, 1)]:
+            woken.result(60)
+        cluster.serves(0, 1)
+        assert engines[0].captures == [3, 2]
+
+
+def test_a_runner_without_its_methods_is_refused():
+    with pytest.raises(PlanError, match=r"^runner is a object without run"):
+        MemberDriver(HOST, 1, 0, object())

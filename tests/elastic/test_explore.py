@@ -1,13 +1,14 @@
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import attrs
 import pytest
 
 from eeexec.cli import main
 from eeplan import PlanError, elastic
-from eeplan.elastic import Coordinator, Engine, Phase, advance, explore
+from eeplan.elastic import Coordinator, Engine, Phase, _model, advance, explore
 from eeplan.elastic import protocol as p
 
 
@@ -19,6 +20,10 @@ from eeplan.elastic import protocol as p
         ((3, 2), {"warm_in_pause": True, "move_in_pause": True}),
         ((2, 1, 2), {}),
         ((1, 2), {"faults": 2}),
+        ((2, 1), {"hold": True}),
+        ((2, 1), {"replace": True}),
+        ((2, 1), {"sleep": True}),
+        ((1, 2, 1), {"own_groups": True, "vote_every": 3, "hold": True}),
     ],
 )
 def test_the_protocol_holds(sizes, options):
@@ -32,6 +37,23 @@ def test_the_protocol_holds(sizes, options):
 @pytest.mark.parametrize(("sizes", "faults"), [((2, 4, 3), 1), ((4, 2), 1), ((3, 4), 1), ((2, 3), 2)])
 def test_the_protocol_holds_in_larger_searches(sizes, faults):
     found = explore(sizes, faults=faults, max_states=10_000_000)
+    assert not found.violations, str(found)
+
+
+@pytest.mark.opt_in
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize(
+    ("sizes", "options"),
+    [
+        ((2, 3, 2), {"own_groups": True, "vote_every": 3, "hold": True}),
+        ((2, 3), {"replace": True, "hold": True}),
+        ((3, 2), {"sleep": True}),
+        ((2, 3), {"replace": True, "faults": 2}),
+        ((1, 2), {"replace": True, "faults": 3}),
+    ],
+)
+def test_the_protocol_holds_in_larger_searches_of_other_conditions(sizes, options):
+    found = explore(sizes, max_states=10_000_000, **options)
     assert not found.violations, str(found)
 
 
@@ -100,6 +122,37 @@ def stop_when_a_step_fails(state, event):
     return advance(state, event)
 
 
+def commit_what_is_held(state, event):
+    if isinstance(state, Coordinator) and isinstance(event, p.Observed):
+        after, effects = advance(attrs.evolve(state, hold=False), event)
+        return attrs.evolve(after, hold=state.hold and after.resize is not None), effects
+    return advance(state, event)
+
+
+def rewrite_the_ledger_without_a_census(state, event):
+    if isinstance(state, Coordinator) and isinstance(event, p.Census) and state.ledger:
+        all_heard = {p.Testimony(member, None, 0, event.ended) for member in state.running}
+        event = p.Census(frozenset(all_heard), event.marks)
+    return advance(state, event)
+
+
+def commit_a_predecessors_resize_unprepared(state, event):
+    is_successor = isinstance(state, Coordinator) and state.resize is None
+    if is_successor and isinstance(event, p.Observed) and (pending := event.ledger.pending) and not pending.regroup:
+        return state, (event.ledger.commit(pending.after),)
+    return advance(state, event)
+
+
+def forget_a_sleep(state, event):
+    return (state, ()) if isinstance(event, p.Slept) else advance(state, event)
+
+
+def keep_the_step_counters(state, event):
+    if isinstance(state, Engine) and state.tasks[:2] == (p.Task.SWITCH, p.Task.MAX_COUNTERS):
+        state = attrs.evolve(state, tasks=(p.Task.SWITCH, *state.tasks[2:]))
+    return advance(state, event)
+
+
 @pytest.mark.parametrize(
     ("bug", "sizes", "options", "kind"),
     [
@@ -112,6 +165,12 @@ def stop_when_a_step_fails(state, event):
         (warm_while_serving, (2, 3), {"faults": 0, "warm_in_pause": True}, "order"),
         (commit_before_all_are_ready, (1, 2), {"faults": 0}, "experts"),
         (stop_when_a_step_fails, (2, 2), {}, "outcome"),
+        (commit_what_is_held, (1, 2), {"faults": 0, "hold": True}, "outcome"),
+        (rewrite_the_ledger_without_a_census, (1, 2), {"replace": True}, "split"),
+        (commit_a_predecessors_resize_unprepared, (1, 2), {"replace": True}, "experts"),
+        (forget_a_sleep, (2, 2), {"sleep": True}, "endless"),
+        (keep_the_step_counters, (1, 2), {"faults": 0, "own_groups": True, "vote_every": 3}, "order"),
+        (switch_without_the_gate, (2, 1), {"faults": 0, "own_groups": True, "vote_every": 3}, "order"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
@@ -119,6 +178,20 @@ def test_a_planted_bug_is_caught(bug, sizes, options, kind):
     (violation,) = explore(sizes, advance=bug, **options).violations
     assert violation.kind == kind, str(violation.trace)
     assert violation.message in str(violation.trace)
+
+
+def test_a_regroup_that_reloads_no_lost_expert_is_caught(monkeypatch):
+    plan_moves = elastic.Resize.plan_moves
+
+    def without_reloads(resize, *args):
+        plan = plan_moves(resize, *args)
+        moves = [move for move in plan.moves if move.src is not None]
+        return SimpleNamespace(moves=moves, members=plan.members, new_ranks=plan.new_ranks, new=plan.new)
+
+    monkeypatch.setattr(elastic.Resize, "plan_moves", without_reloads)
+    monkeypatch.setattr(_model, "after_moving", _model.after_moving.__wrapped__)  # Without its cache.
+    (violation,) = explore((3, 3), minimum=2).violations
+    assert violation.kind == "experts"
 
 
 def test_the_trace_is_a_shortest_one():
@@ -136,6 +209,13 @@ def test_the_command_prints_a_violation_and_fails(monkeypatch, capsys):
     (violation,) = json.loads(capsys.readouterr().out)["violations"]
     assert violation["kind"] == "deadlock"
     assert violation["trace"][0]["event"] == "asked for 2"
+
+
+def test_the_command_passes_its_conditions_on(capsys):
+    flags = "--hold --replace --sleep --own-groups --vote-every 2"
+    assert main(["explore", "--from", "1", "--to", "1", "--json", *flags.split()]) == 0
+    expected = explore((1, 1), hold=True, replace=True, sleep=True, own_groups=True, vote_every=2)
+    assert json.loads(capsys.readouterr().out)["states"] == expected.states
 
 
 @pytest.mark.parametrize("words", ["--from 0 --to 2", "--from 2 --to 5", "--from 2 --to 3 --faults -1"])

@@ -7,6 +7,8 @@ A line that starts with `>` is a command, and the lines under it are what it mus
     run [without WHO,WHO] [until MEMBER PHASE_OR_TASK]      let all else happen, and print it
     skip ...                        the same, printing only the coordinator's reports
     timeout WHO, fail MEMBER, kill WHO      a deadline, a failed task, a death; WHO may be coordinator or store
+    replace store, replace coordinator      an empty or a new one
+    sleep, wake MEMBER              all fall asleep; one wakes
     state                           where everyone stands
 
 After a deliberate change, run with REWRITE=1 and read the difference.
@@ -21,7 +23,10 @@ import pytest
 
 from eeplan import PlanError, elastic
 from eeplan.elastic import protocol as p
-from eeplan.elastic._cluster import COORDINATOR, Model, Move, keyed
+from eeplan.elastic._cluster import COORDINATOR, Move, keyed
+from eeplan.elastic._model import Model
+
+BY_COMMAND = p.TimedOut | p.Decided | p.Lost | p.Woke
 
 
 def _who(name):
@@ -75,6 +80,15 @@ class Scenario:
     def kill(self, who):
         return self.do(Move(store_dies=True) if who == "store" else Move(dies=_who(who)))
 
+    def replace(self, what):
+        return self.do(Move(new_store=True) if what == "store" else Move(new_coordinator=True))
+
+    def sleep(self):
+        return self.do(Move(tuple((key, p.Slept()) for key, process in keyed(self.cluster) if process.engine)))
+
+    def wake(self, member):
+        return self.tell(int(member), p.Woke())
+
     def run(self, *words):
         frozen = set(map(_who, words[1].split(","))) if "without" in words else set()
         lines = []
@@ -84,7 +98,7 @@ class Scenario:
                 for move in self.model.moves(self.cluster)
                 if move.certain
                 and not frozen & {move.writes, *(who for who, _ in move.events)}
-                and not any(event == p.TimedOut() for _, event in move.events)
+                and not any(isinstance(event, BY_COMMAND) for _, event in move.events)
             ]
             if not moves:
                 assert "until" not in words

@@ -7,6 +7,8 @@ import sys
 
 import pytest
 
+from eeexec.frameworks._plugin import parts_of
+from eeplan import _parts
 from tests import peers
 
 pytestmark = pytest.mark.interface
@@ -166,3 +168,8 @@ replace_everywhere({0}.target, "thing", "ours")
 print({0}.target.thing, {0}.other.thing, stranger.thing is theirs, {0}.thing)
 """
     assert framework.run(code).stdout == "ours ours True another of that name\n"
+
+
+@pytest.mark.parametrize("name", _parts.PARTS)
+def test_the_checker_of_launch_scripts_knows_each_part(name):
+    assert set(_parts.PARTS[name]) == set(parts_of(name))

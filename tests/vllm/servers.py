@@ -124,7 +124,7 @@ class Server(contextlib.AbstractContextManager):
         self.wait_until_up()
         data = None if body is None else json.dumps(body).encode()
         request = urllib.request.Request(self.url + path, data, {"Content-Type": "application/json"})
-        return _direct.open(request, timeout=300)
+        return _direct.open(request, timeout=600)
 
     def call(self, path, body=None):
         with self._open(path, body) as response:

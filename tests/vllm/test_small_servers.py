@@ -181,5 +181,5 @@ def test_experts_are_rebalanced_by_our_policy(launch, tmp_path):
 
 
 def test_a_part_that_cannot_be_applied_stops_the_server(launch):
-    with pytest.raises(RuntimeError, match="vllm has no part 'sleep'; choose from kv, experts"):
+    with pytest.raises(RuntimeError, match="vllm has no part 'sleep'; choose from kv, experts, elastic"):
         launch(os.environ["EEPLAN_VLLM_MODEL"], None, EEPLAN="kv,sleep").wait_until_up()

@@ -25,18 +25,19 @@ def find_checkpoint(
 
     A name is looked for in the Hugging Face cache, at `revision`. With `download`, its config is fetched into that
     cache. Last, a well-known family's name stands for its shape, and the checkpoint's `guess` says so.
-    The `PlanError` has the field "model" if nothing is found, and "config" if a file cannot be read.
+    The `PlanError` has the field "model" if nothing is found, and another if what is found cannot be read.
     """
     name = os.fspath(source)
     path = _config_path(name, download, revision)
     if path is None:
         return _by_name(name)
     config = _read_object(path, _MAX_CONFIG_MIB)
+    _model(config, path)  # It refuses what is no model's config, naming the file.
     if path.name != _CONFIG:  # A copy: the files beside it may be another model's.
-        return _checked(Checkpoint.from_hf_config(config, name=name), path)
+        return Checkpoint.from_hf_config(config, name=name)
     if not config.get("quantization_config") and (settings := _quantization(path.parent)):
         config["quantization_config"] = settings
-    return _checked(Checkpoint.from_hf_config(config, name=name, nbytes=_weight_bytes(path.parent)), path)
+    return Checkpoint.from_hf_config(config, name=name, nbytes=_weight_bytes(path.parent))
 
 
 def load_model(source: str | os.PathLike[str], *, dtype: str | None = None, indexer_dtype: str | None = None) -> Model:
@@ -44,13 +45,21 @@ def load_model(source: str | os.PathLike[str], *, dtype: str | None = None, inde
 
     The file may be UTF-8, 16 or 32, with or without a BOM. The options are `Model.from_hf_config`'s.
     """
-    name = os.fspath(source)
-    path = _config_path(name, download=False, revision=None)
+    return find_model(os.fspath(source), dtype=dtype, indexer_dtype=indexer_dtype)[0]
+
+
+def find_model(name: str, *, download: bool = False, **dtypes: str | None) -> tuple[Model, str]:
+    """For what needs no weights: the model, and what was guessed from its name."""
+    path = _config_path(name, download, revision=None)
     if path is None:
-        return _by_name(name).model(dtype, indexer_dtype=indexer_dtype)
-    config = _read_object(path, _MAX_CONFIG_MIB)
+        checkpoint = _by_name(name)
+        return checkpoint.model(**dtypes), checkpoint.guess
+    return _model(_read_object(path, _MAX_CONFIG_MIB), path, **dtypes), ""
+
+
+def _model(config: dict[str, Any], path: Path, **dtypes: str | None) -> Model:
     try:
-        return Model.from_hf_config(config, dtype=dtype, indexer_dtype=indexer_dtype)
+        return Model.from_hf_config(config, **dtypes)
     except PlanError as error:
         raise error.within(path) from None
 
@@ -80,20 +89,12 @@ def _by_name(name: str) -> Checkpoint:
         return guessed
     cause = f"{_local_path(name)} does not exist"
     cure = "pass a config.json, its folder, a Hugging Face name or a preset"
-    if close := difflib.get_close_matches(name.lower().rpartition("/")[2][:100], Checkpoint.presets(), 2, cutoff=0.5):
+    if close := difflib.get_close_matches(name.lower().rpartition("/")[2][:100], Checkpoint.presets(), 2, cutoff=0.7):
         cure += f", such as {' or '.join(close)}"
     if _hub.is_name(name):
         cause += " here or in the Hugging Face cache"
         cure = f"fetch its config with --download, or {cure}"
     raise PlanError(cause, cure, field="model")
-
-
-def _checked(checkpoint: Checkpoint, path: Path) -> Checkpoint:
-    try:
-        checkpoint.model()
-    except PlanError as error:
-        raise PlanError(f"{path}: {error.cause}", error.cure, field="config") from None
-    return checkpoint
 
 
 def _read_object(path: Path, max_mib: int) -> dict[str, Any]:

@@ -26,7 +26,7 @@ def cached(name: str, file: str, revision: str | None) -> Path | None:
 
 
 def _fetch(name: str, file: str, revision: str | None) -> Path | None:
-    """None if the model has no such file."""
+    """None if there is no such file. A mirror may say so with a bare 404, which the client does not tell apart."""
     import huggingface_hub
     from huggingface_hub import errors
 
@@ -39,9 +39,10 @@ def _fetch(name: str, file: str, revision: str | None) -> Path | None:
     except errors.RevisionNotFoundError:
         cause, cure = f"it has no revision {revision}", "check the revision"
     except Exception as error:  # The client lets through the errors of its HTTP library, which differs by version.
-        if isinstance(error, errors.EntryNotFoundError) and not isinstance(error, errors.LocalEntryNotFoundError):
+        reason = (error.__cause__ or error) if isinstance(error, errors.LocalEntryNotFoundError) else error
+        if isinstance(reason, errors.HfHubHTTPError) and reason.response.status_code == 404:
             return None
-        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        cause = str(reason).strip().partition("\n")[0]
         cure = "check the network, HF_ENDPOINT and HF_HUB_OFFLINE"
     raise PlanError(f"cannot download {name}: {cause}", f"{cure}, or pass the model's config.json", field="model")
 
@@ -52,5 +53,7 @@ def download(name: str, file: str, revision: str | None, beside: Iterable[str]) 
         _fetch(name, other, revision)
     path = _fetch(name, file, revision)
     if path is None:
-        raise PlanError(f"{name} has no {file}", "name a checkpoint in transformers' format", field="model")
+        raise PlanError(
+            f"the hub has no {file} of {name}", "check the name, or pass the model's config.json", field="model"
+        )
     return path

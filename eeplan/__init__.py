@@ -12,7 +12,19 @@ from eeplan.model import CacheGroup, Model, Part
 
 __all__ = ["CacheGroup", "Layout", "Model", "Part", "PlanError"]
 
-_ON_DEMAND = ("deployment", "elastic", "experts", "kv", "serialize", "sleep", "step", "testing", "views", "weights")
+_ON_DEMAND = (
+    "deployment",
+    "elastic",
+    "experts",
+    "fit",
+    "kv",
+    "serialize",
+    "sleep",
+    "step",
+    "testing",
+    "views",
+    "weights",
+)
 
 
 def __getattr__(name: str) -> ModuleType:

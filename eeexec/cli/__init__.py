@@ -16,6 +16,7 @@ from eeplan import PlanError
 __all__ = ["main"]
 
 _COMMANDS = {
+    "fit": "say which layouts hold a model on so many devices, and how much cache each leaves",
     "transfer": "show who sends what to whom in a KV transfer",
     "rehearse": "run a KV transfer on real processes and verify every byte",
     "explore": "search every interleaving of a resize or a KV exchange for hangs and wrong results",
@@ -24,6 +25,7 @@ _COMMANDS = {
 }
 
 _EXAMPLES = """examples:
+  eeplan fit --model deepseek-v3 --devices 64 --memory-gib 80
   eeplan transfer --model deepseek-v3 --prefill tp=8,dcp=2 --decode tp=4 --tokens 5000
   eeplan check prefill.sh decode.sh --model config.json
 

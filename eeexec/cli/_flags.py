@@ -9,7 +9,7 @@ from typing import Any
 
 import attrs
 
-from eeexec._files import find_checkpoint
+from eeexec._files import find_checkpoint, find_model
 from eeplan import Layout, PlanError, kv
 from eeplan._values import one_of, whole
 from eeplan.kv._routes import MAX_TOKENS
@@ -19,12 +19,12 @@ _LAYOUT = (
     "KEY=VALUE,... of tp, pp, pcp, dcp, block_size (or block_size.GROUP), interleave, layer_split (31,30) "
     "and convention (vllm-ascend, vllm, sglang)"
 )
-_MULTIPLES = {"k": 2**10, "m": 2**20}
+_MULTIPLES = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
 
 
 def tokens(text: str) -> int:
-    """An argparse type. As in the name of a context length, 32k is 32,768."""
-    found = re.fullmatch(r"([\d_]{1,30}(?:\.\d{1,9})?) ?([km])", text.strip().lower())
+    """An argparse type. As in vLLM's flags, 32k is 32,000 and 32K is 32,768."""
+    found = re.fullmatch(r"([\d_]{1,30}(?:\.\d{1,9})?) ?([kKmM])", text.strip())
     try:
         return math.floor(Fraction(found[1]) * _MULTIPLES[found[2]]) if found else int(text)
     except ValueError:
@@ -54,9 +54,13 @@ def checkpoint(args: argparse.Namespace) -> Checkpoint | None:
 
 def given_checkpoint(args: argparse.Namespace) -> Checkpoint:
     found = find_checkpoint(args.model, download=args.download)
-    if found.guess:
-        print(f"eeplan {args.command}: {found.guess}", file=sys.stderr)
+    _say(args, found.guess)
     return found
+
+
+def _say(args: argparse.Namespace, guess: str) -> None:
+    if guess:
+        print(f"eeplan {args.command}: {guess}", file=sys.stderr)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -109,5 +113,6 @@ def read(args: argparse.Namespace) -> tuple[kv.Routes, range]:
     cached = whole("--cached", args.cached, 0, length)
     whole("--request-key", args.request_key)
     sides = _layout("--prefill", args.prefill), _layout("--decode", args.decode)
-    model = given_checkpoint(args).model(args.dtype)
+    model, guess = find_model(args.model, download=args.download, dtype=args.dtype)
+    _say(args, guess)
     return kv.plan_routes(model, *sides, draft=args.draft), range(cached, length)

@@ -8,11 +8,9 @@ examples:
 
 import argparse
 import json
-import os
 from pathlib import Path
 
-from eeexec.cli import _flags
-from eeplan import PlanError, kv
+from eeexec.cli import _flags, _plot
 from eeplan.views import Table
 
 
@@ -22,27 +20,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--plot", type=Path, metavar="FILE", help="save a picture as .png, .svg or .pdf")
 
 
-def _plot(transfer: kv.Transfer, path: Path) -> None:
-    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise PlanError(
-            f"--plot {path} names no picture format", "end the file's name in .png, .svg or .pdf", field="--plot"
-        )
-    try:
-        transfer.figure().savefig(os.path.expanduser(path), dpi=150)
-    except ImportError as error:
-        raise PlanError(f"--plot: {error}") from None
-    except OSError as error:
-        raise PlanError(
-            f"--plot: cannot write {path} ({error.strerror})", "name a file in a writable folder", field="--plot"
-        ) from None
-
-
 def run(args: argparse.Namespace) -> int:
     routes, tokens = _flags.read(args)
     table = range(tokens.stop)  # Who sends how much does not depend on the block ids.
     transfer = routes.bind(tokens, table, table, request_key=args.request_key)
     if args.plot:
-        _plot(transfer, args.plot)
+        _plot.save(transfer, args.plot)
     legs = transfer.records()
     if args.json:
         ranks = {"prefill_ranks": routes.prefill.ranks, "decode_ranks": routes.decode.ranks}

@@ -1,4 +1,4 @@
-"""The weights of a layer's first half: attention, or a recurrent block in its place.
+"""The weights of a layer's attention.
 
 A block is a function from a config and a layer's number to tensors. Layers past the config's last are draft layers.
 """
@@ -13,7 +13,6 @@ from eeplan.weights._tensor import Tensor, column_parallel, row_parallel, vector
 
 Block = Callable[[Keys, int], Iterator[Tensor]]
 
-_IS_LINEAR = {"linear_attention": True, "full_attention": False}
 _IS_SLIDING = {"sliding_attention": True, "full_attention": False}
 _HAS_INDEXER = {"full": True, "F": True, "shared": False, "S": False}
 
@@ -30,7 +29,7 @@ class Attention:
 
     def __call__(self, keys: Keys, layer: int) -> Iterator[Tensor]:
         kv_heads = keys.size_or_zero("num_key_value_heads") or keys.heads
-        size = keys.size_or_zero("head_dim") or keys.hidden // keys.heads
+        size = keys.size_or_zero("head_dim", low=1) or keys.hidden // keys.heads
         return self.tensors(keys, kv_heads, size, size)
 
     def tensors(self, keys: Keys, kv_heads: int, key_size: int, value_size: int) -> Iterator[Tensor]:
@@ -55,7 +54,7 @@ def latent_attention(keys: Keys, layer: int) -> Iterator[Tensor]:
     rope = keys.size("qk_rope_head_dim", low=0)
     nope = keys.size("qk_nope_head_dim")
     value = keys.size("v_head_dim")
-    query_latent = keys.size_or_zero("q_lora_rank")
+    query_latent = keys.size_or_zero("q_lora_rank", low=1)
     if query_latent:
         yield Tensor("self_attn.q_a_proj", query_latent, keys.hidden)
         yield column_parallel("self_attn.q_b_proj", keys.heads * (nope + rope), query_latent)
@@ -94,8 +93,31 @@ def shared_index_attention(keys: Keys, layer: int) -> Iterator[Tensor]:
     return indexed_attention(keys, layer) if has_indexer else latent_attention(keys, layer)
 
 
+def gated_index_attention(keys: Keys, layer: int) -> Iterator[Tensor]:
+    """Hunyuan 4's: GLM's, with a gate on the output."""
+    yield from shared_index_attention(keys, layer)
+    yield column_parallel("self_attn.gate_proj", keys.heads * keys.size("v_head_dim"), keys.hidden)
+
+
+def block_sparse_attention(keys: Keys, layer: int) -> Iterator[Tensor]:
+    """MiniMax-M3's. The published config has a section for the indexer."""
+    yield from Attention(qkv_bias=False, out_bias=False, qk_norm="head")(keys, layer)
+    flat = {"sparse_num_index_heads": keys.get("index_n_heads"), "sparse_index_dim": keys.get("index_head_dim")}
+    sparse = keys.section("sparse_attention_config", flat)
+    last = min(layer, keys.layers - 1)
+    if keys.get("layer_types"):
+        has_indexer = keys.of_layer("layer_types", last, {"indexed_attention": True, "full_attention": False})
+    else:
+        has_indexer = sparse.of_layer("sparse_attention_freq", last, {1: True, 0: False})
+    if has_indexer:
+        heads = sparse.size("sparse_num_index_heads")
+        size = sparse.size("sparse_index_dim")
+        yield column_parallel("self_attn.index_q_proj", heads * size, keys.hidden, heads)
+        yield Tensor("self_attn.index_k_proj", size, keys.hidden)
+
+
 def compressed_attention(keys: Keys, layer: int) -> Iterator[Tensor]:
-    """DeepSeek-V4's, with the hyper-connections around both halves of the layer."""
+    """DeepSeek-V4's."""
     size = keys.size("head_dim")
     query_latent = keys.size("q_lora_rank")
     groups = keys.size("o_groups")
@@ -106,8 +128,6 @@ def compressed_attention(keys: Keys, layer: int) -> Iterator[Tensor]:
     yield column_parallel("attn.wo_a", out_latent, keys.heads * size // groups, groups)
     yield row_parallel("attn.wo_b", keys.hidden, out_latent)
     yield vectors(keys.heads + query_latent + size)
-    streams = keys.size("hc_mult")
-    yield vectors(2 * ((2 + streams) * streams * (streams * keys.hidden + 1) + 3))
 
     kind, ratio = _compression(keys, layer)
     if kind == "heavily_compressed_attention":
@@ -129,79 +149,6 @@ def _compression(keys: Keys, layer: int) -> tuple[str, int]:
     else:
         kind = keys.of_layer("compress_ratios", layer, {ratio: kind for kind, ratio in ratios.items()})
     return kind, keys.section("compress_rates", ratios).size(kind, low=0)
-
-
-@attrs.frozen
-class DeltaNetOrAttention:
-    """Qwen's gated delta net, with gated attention in some layers. Its input projections are `fused` or apart."""
-
-    fused: bool
-
-    def __call__(self, keys: Keys, layer: int) -> Iterator[Tensor]:
-        if layer >= keys.layers:
-            is_linear = False
-        elif keys.get("layer_types"):
-            is_linear = keys.of_layer("layer_types", layer, _IS_LINEAR)
-        else:
-            is_linear = (layer + 1) % keys.size("full_attention_interval") != 0
-        return self._delta_net(keys) if is_linear else Attention(qk_norm="head", gated=True)(keys, layer)
-
-    def _delta_net(self, keys: Keys) -> Iterator[Tensor]:
-        heads = keys.size("linear_num_value_heads")
-        size = keys.size("linear_value_head_dim")
-        qkv = 2 * keys.size("linear_num_key_heads") * keys.size("linear_key_head_dim") + heads * size
-        if self.fused:
-            yield column_parallel("linear_attn.in_proj_qkvz", qkv + heads * size, keys.hidden)
-        else:
-            yield column_parallel("linear_attn.in_proj_qkv", qkv, keys.hidden)
-            yield column_parallel("linear_attn.in_proj_z", heads * size, keys.hidden)
-        yield column_parallel("linear_attn.in_proj_ba", 2 * heads, keys.hidden, quantisable=False)
-        yield column_parallel("linear_attn.conv1d", qkv, keys.size("linear_conv_kernel_dim"), quantisable=False)
-        yield row_parallel("linear_attn.out_proj", keys.hidden, heads * size)
-        yield vectors(2 * heads + size)
-
-
-def kimi_delta_or_latent(keys: Keys, layer: int) -> Iterator[Tensor]:
-    """Kimi Linear's. The published config has a section for the linear layers, and counts layers from 1."""
-    linear = keys.section(
-        "linear_attn_config",
-        {
-            "num_heads": keys.get("linear_num_heads"),
-            "head_dim": keys.get("linear_head_dim"),
-            "short_conv_kernel_size": keys.get("linear_conv_kernel_dim"),
-        },
-    )
-    if layer >= keys.layers:
-        is_linear = False
-    elif linear.get("kda_layers") and not keys.get("layer_types"):
-        is_linear = layer + 1 in linear.numbers("kda_layers")
-    else:
-        is_linear = keys.of_layer("layer_types", layer, _IS_LINEAR)
-    if not is_linear:
-        yield from latent_attention(keys, layer)
-        return
-    heads = linear.size("num_heads")
-    size = linear.size("head_dim")
-    for name in ("q_proj", "k_proj", "v_proj"):
-        yield column_parallel(f"self_attn.{name}", heads * size, keys.hidden)
-    for gate in ("f", "g"):
-        yield Tensor(f"self_attn.{gate}_a_proj", size, keys.hidden)
-        yield column_parallel(f"self_attn.{gate}_b_proj", heads * size, size)
-    yield column_parallel("self_attn.b_proj", heads, keys.hidden, quantisable=False)
-    yield row_parallel("self_attn.o_proj", keys.hidden, heads * size)
-    yield vectors(heads * size * (3 * linear.size("short_conv_kernel_size") + 1) + heads + size)
-
-
-def mamba2(keys: Keys, layer: int) -> Iterator[Tensor]:
-    """Nemotron-H's. Ranks beyond the number of groups hold copies of B and C."""
-    heads = keys.size("mamba_num_heads")
-    inner = heads * keys.size("mamba_head_dim")
-    groups = keys.size("n_groups", "mamba_n_groups")
-    states = 2 * groups * keys.size("ssm_state_size")
-    yield column_parallel("mixer.in_proj", 2 * inner + heads, keys.hidden)
-    yield column_parallel("mixer.in_proj", states, keys.hidden, groups)
-    yield row_parallel("mixer.out_proj", keys.hidden, inner)
-    yield vectors((inner + states) * (keys.size("conv_kernel", "mamba_d_conv") + 1) + 3 * heads + inner)
 
 
 def mimo_attention(keys: Keys, layer: int) -> Iterator[Tensor]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import attrs
 
-from eeplan._values import instance, one_of, whole
+from eeplan._values import instance, one_of, within
 from eeplan.errors import PlanError
 from eeplan.model import Model
 from eeplan.weights import _names, _network, _quantization
@@ -24,14 +24,14 @@ def _plain(value: object) -> object:
 class Checkpoint:
     """Make one with `from_hf_config`, `preset` or `named`, or find one with `eeexec.find_checkpoint`.
 
-    `nbytes` is the size of its weight files, or 0 if that is not known. `precision` overrides the config's own.
-    `guess` is a sentence for the user if something was taken from the name alone, and else empty. A preset's config
-    has only the keys that sizes depend on.
+    `nbytes` is the size of its weight files, or 0 if that is not known, and `precision` overrides the config's own:
+    set them with `attrs.evolve`. `guess` is a sentence for the user if something was taken from the name alone, and
+    else empty. A preset's config has only the keys that sizes depend on.
     """
 
     name: str
     _config: str = attrs.field(repr=False)  # JSON, so that it hashes
-    nbytes: int = attrs.field(default=0, converter=lambda value: whole("nbytes", value))
+    nbytes: int = attrs.field(default=0, validator=within())
     precision: str = ""
     guess: str = ""
     is_preset: bool = False

@@ -1,4 +1,7 @@
-"""The families whose weights can be counted, by `model_type`. A test holds each row against transformers."""
+"""The families whose weights can be counted, by `model_type`. A test holds each row against transformers.
+
+Kimi K3, which transformers lacks, is held against the size of its published checkpoint.
+"""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -7,9 +10,11 @@ import attrs
 
 from eeplan.weights import _attention as attention
 from eeplan.weights import _feed_forward as feed_forward
-from eeplan.weights._attention import Attention, Block, DeltaNetOrAttention
+from eeplan.weights import _recurrent as recurrent
+from eeplan.weights._attention import Attention, Block
 from eeplan.weights._feed_forward import NUMBERED, UNGATED, Experts, Mlp
 from eeplan.weights._keys import Keys
+from eeplan.weights._recurrent import DeltaNetOrAttention
 from eeplan.weights._tensor import Tensor, vectors
 
 
@@ -18,13 +23,15 @@ class Family:
     """A layer is `blocks` and `norms` vectors of the hidden size.
 
     `defaults` are transformers' values for the keys that published configs leave out; any other key must be given.
-    A config that sets one of the `unsupported` keys is not counted.
+    A config that sets one of the `unsupported` keys is not counted, nor one with a `per_layer_config` unless the
+    family `varies_by_layer`.
     """
 
     blocks: tuple[Block, ...]
     defaults: Mapping[str, Any] = attrs.field(factory=dict)
     norms: int = 2
-    unsupported: tuple[str, ...] = ("per_layer_config",)
+    unsupported: tuple[str, ...] = ()
+    varies_by_layer: bool = False
 
 
 def _nemotron_h(keys: Keys, layer: int) -> Iterator[Tensor]:
@@ -35,7 +42,7 @@ def _nemotron_h(keys: Keys, layer: int) -> Iterator[Tensor]:
         shared_width="moe_shared_expert_intermediate_size", latent="moe_latent_size", names=UNGATED, module="mixer"
     )
     blocks: dict[str, Block] = {
-        **dict.fromkeys(("M", "mamba", "linear_attention"), attention.mamba2),
+        **dict.fromkeys(("M", "mamba", "linear_attention"), recurrent.mamba2),
         **dict.fromkeys(("*", "attention", "full_attention"), attend),
         **dict.fromkeys(("-", "mlp"), mlp),
         **dict.fromkeys(("E", "moe"), experts),
@@ -65,6 +72,25 @@ def _gemma4_experts(keys: Keys, layer: int) -> Iterator[Tensor]:
         yield vectors(4 * keys.hidden + keys.size("num_experts"))
 
 
+def _mixed_streams(keys: Keys, layer: int) -> Iterator[Tensor]:
+    """Hyper-connections around both halves of a layer: weights into it, out of it, and between the streams."""
+    streams = keys.size("hc_mult")
+    yield vectors(2 * (2 + streams) * streams * (streams * keys.hidden + 1))
+
+
+def _parallel_streams(keys: Keys, layer: int) -> Iterator[Tensor]:
+    """The same without weights between the streams."""
+    streams = keys.size("hc_mult")
+    yield vectors(2 * 2 * streams * (streams * keys.hidden + 1))
+
+
+def _gated_streams(keys: Keys, layer: int) -> Iterator[Tensor]:
+    """Qwen4's have low-rank gates. One more joins the streams after the last layer."""
+    streams = keys.size("hc_count")
+    gates = 3 if layer == keys.layers - 1 else 2
+    yield vectors(gates * streams * keys.hidden * (2 * keys.size("hc_lowrank") + streams + 1))
+
+
 _PLAIN = Attention(qkv_bias=False, out_bias=False)
 _QKV_BIAS = Attention(qkv_bias=True, out_bias=False)
 _NO_OUT_BIAS = Attention(out_bias=False)
@@ -75,16 +101,19 @@ _NUMBERED_EXPERTS = Experts(width="intermediate_size", names=NUMBERED, module="b
 _DEEPSEEK_EXPERTS = Experts(sparse=feed_forward.after_first_k, shared_count="n_shared_experts")
 _LISTED_EXPERTS = Experts(sparse=feed_forward.as_listed, shared_count="n_shared_experts")
 _NUM_SHARED_EXPERTS = attrs.evolve(_LISTED_EXPERTS, shared_count="num_shared_experts")
+_KIMI_EXPERTS = attrs.evolve(_NUM_SHARED_EXPERTS, module="block_sparse_moe")
 _QWEN_EXPERTS = Experts(sparse=feed_forward.by_sparse_step)
 _QWEN_SHARED = attrs.evolve(
     _QWEN_EXPERTS, shared_width="shared_expert_intermediate_size", shared_module="shared_expert"
 )
+_QWEN_EVERY_LAYER = attrs.evolve(_QWEN_SHARED, sparse=feed_forward.every_layer)
 
 _EVEN_HEADS = {"head_dim": None}  # A head is the hidden size over the heads.
 _MULTI_HEAD = {"head_dim": None, "num_key_value_heads": None}
 _TIED = {"tie_word_embeddings": True}
 _EVERY_STEP = {"decoder_sparse_step": 1}
 _EVERY_FOURTH = {"full_attention_interval": 4}
+_EVERY_INDEXER = {"index_topk_freq": 1, "index_skip_topk_offset": 2}
 _GEMMA = {**_TIED, "head_dim": 256}
 
 _LLAMA = Family((Attention(), _BIASED_MLP), _MULTI_HEAD)
@@ -96,6 +125,18 @@ _QWEN2 = Family((_QKV_BIAS, Mlp()), _EVEN_HEADS)
 _QWEN3 = Family((_HEAD_NORM, Mlp()), {"head_dim": 128})
 _QWEN3_MOE = Family((_HEAD_NORM, _QWEN_EXPERTS), {**_EVEN_HEADS, **_EVERY_STEP})
 _DEEPSEEK_V3 = Family((attention.latent_attention, _DEEPSEEK_EXPERTS))
+_MINIMAX_M3 = Family(
+    (
+        attention.block_sparse_attention,
+        attrs.evolve(
+            _NUMBERED_EXPERTS,
+            sparse=feed_forward.as_listed,
+            dense=Mlp(width="dense_intermediate_size"),
+            shared_width="shared_intermediate_size",
+        ),
+    ),
+    unsupported=("tie_word_embeddings",),
+)
 
 FAMILIES = {
     "apertus": Family((_HEAD_NORM, Mlp(names=UNGATED)), _MULTI_HEAD),
@@ -106,7 +147,11 @@ FAMILIES = {
     "deepseek_v3": _DEEPSEEK_V3,
     "deepseek_v32": Family((attention.indexed_attention, _LISTED_EXPERTS)),
     "deepseek_v4": Family(
-        (attention.compressed_attention, Experts(shared_width="moe_intermediate_size", names=NUMBERED, module="ffn"))
+        (
+            attention.compressed_attention,
+            _mixed_streams,
+            Experts(shared_width="moe_intermediate_size", names=NUMBERED, module="ffn"),
+        )
     ),
     "dots1": Family((_HEAD_NORM, _DEEPSEEK_EXPERTS), _EVEN_HEADS),
     "ernie4_5": Family((Attention(qkv_bias="use_bias", out_bias="use_bias"), Mlp(bias="use_bias")), _TIED),
@@ -128,24 +173,35 @@ FAMILIES = {
         {**_GEMMA, "global_head_dim": 512, "hidden_size_per_layer_input": 256},
         norms=4,
         unsupported=("hidden_size_per_layer_input", "num_kv_shared_layers"),
+        varies_by_layer=True,
     ),
     "glm": _GLM,
     "glm4": attrs.evolve(_GLM, norms=4),
     "glm4_moe": _GLM_MOE,
     "glm4_moe_lite": Family((attention.latent_attention, _LISTED_EXPERTS), {"first_k_dense_replace": 1}),
-    "glm_moe_dsa": Family(
-        (attention.shared_index_attention, _LISTED_EXPERTS), {"index_topk_freq": 1, "index_skip_topk_offset": 2}
+    "glm5_next_text": Family(
+        (recurrent.kimi_delta_or_indexed, _mixed_streams, _LISTED_EXPERTS),
+        {**_EVERY_INDEXER, **_EVERY_FOURTH, "first_k_dense_replace": 3},
     ),
+    "glm_moe_dsa": Family((attention.shared_index_attention, _LISTED_EXPERTS), _EVERY_INDEXER),
     "gpt_oss": Family((Attention(), Experts(width="intermediate_size", bias=True)), {"attention_bias": True}),
     "granite": _LLAMA,
     "granitemoe": Family((Attention(), _NUMBERED_EXPERTS), _MULTI_HEAD),
     "hy_v3": Family((_HEAD_NORM, _NUM_SHARED_EXPERTS), {"first_k_dense_replace": 1}),
+    "hy_v4": Family(
+        (attention.gated_index_attention, _parallel_streams, _LISTED_EXPERTS),
+        {**_EVERY_INDEXER, "index_topk_freq": 4, "first_k_dense_replace": 1},
+    ),
     "internlm3": attrs.evolve(_LLAMA, defaults=_EVEN_HEADS),
     "kimi_k2": _DEEPSEEK_V3,
+    "kimi_k3_text": Family(
+        (recurrent.kimi_gated, attrs.evolve(_KIMI_EXPERTS, latent="routed_expert_hidden_size", quantises_latent=False)),
+        norms=6,
+    ),
     "kimi_linear": Family(
-        (attention.kimi_delta_or_latent, attrs.evolve(_NUM_SHARED_EXPERTS, module="block_sparse_moe")),
+        (recurrent.kimi_delta_or_latent, _KIMI_EXPERTS),
         {"q_lora_rank": None},
-        unsupported=("per_layer_config", "routed_expert_hidden_size", "attn_res_block_size"),  # Kimi K3's
+        unsupported=("tie_word_embeddings", "routed_expert_hidden_size", "attn_res_block_size"),
     ),
     "llama": _LLAMA,
     "llama4_text": Family(
@@ -165,12 +221,14 @@ FAMILIES = {
     "mimo_v2_flash": Family((attention.mimo_attention, Experts(sparse=feed_forward.as_listed))),
     "minicpm3": Family((attention.latent_attention, _BIASED_MLP), _TIED),
     "minimax_m2": Family((attrs.evolve(_PLAIN, qk_norm="all"), _NUMBERED_EXPERTS)),
+    "minimax_m3": _MINIMAX_M3,
+    "minimax_m3_vl_text": _MINIMAX_M3,
     "ministral": _MISTRAL,
     "ministral3": Family((_PLAIN, Mlp())),
     "mistral": _MISTRAL,
     "mistral4": _DEEPSEEK_V3,
     "mixtral": Family((_PLAIN, _NUMBERED_EXPERTS), _EVEN_HEADS),
-    "nemotron_h": Family((_nemotron_h,), {"head_dim": 128}, norms=1),
+    "nemotron_h": Family((_nemotron_h,), {"head_dim": 128}, norms=1, unsupported=("tie_word_embeddings",)),
     "olmo2": _OLMO,
     "olmo3": _OLMO,
     "olmoe": Family((Attention(qk_norm="all"), Experts(width="intermediate_size")), _MULTI_HEAD),
@@ -181,14 +239,20 @@ FAMILIES = {
     "qwen2_moe": Family((_QKV_BIAS, _QWEN_SHARED), {**_EVEN_HEADS, **_EVERY_STEP}),
     "qwen2_vl_text": _QWEN2,
     "qwen3": _QWEN3,
-    "qwen3_5_moe_text": Family(
-        (DeltaNetOrAttention(fused=False), attrs.evolve(_QWEN_SHARED, sparse=feed_forward.every_layer)), _EVERY_FOURTH
-    ),
-    "qwen3_5_text": Family((DeltaNetOrAttention(fused=False), Mlp()), _EVERY_FOURTH),
+    "qwen3_5_moe_text": Family((DeltaNetOrAttention(), _QWEN_EVERY_LAYER), _EVERY_FOURTH),
+    "qwen3_5_text": Family((DeltaNetOrAttention(), Mlp()), _EVERY_FOURTH),
     "qwen3_moe": _QWEN3_MOE,
     "qwen3_next": Family((DeltaNetOrAttention(fused=True), _QWEN_SHARED), {**_EVERY_FOURTH, **_EVERY_STEP}),
     "qwen3_vl_moe_text": _QWEN3_MOE,
     "qwen3_vl_text": _QWEN3,
+    "qwen4_moe_text": Family(
+        (DeltaNetOrAttention(indexed=True), _gated_streams, _QWEN_EVERY_LAYER),
+        _EVERY_FOURTH,
+        norms=0,
+        unsupported=("ple_layer_ids",),
+    ),
+    "qwen4_text": Family((DeltaNetOrAttention(indexed=True), _gated_streams, Mlp()), _EVERY_FOURTH, norms=0),
+    "sarvam_mla": _DEEPSEEK_V3,
     "seed_oss": Family((Attention(out_bias="attention_out_bias"), _BIASED_MLP), {"attention_bias": True}),
     "smollm3": attrs.evolve(_LLAMA, defaults={**_EVEN_HEADS, **_TIED}),
     "solar_open": Family((_NO_OUT_BIAS, Experts(shared_count="n_shared_experts"))),

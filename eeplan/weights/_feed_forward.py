@@ -85,6 +85,7 @@ class Experts:
     shared_count: str = ""
     shared_width: str = ""
     latent: str = ""
+    quantises_latent: bool = True
     names: tuple[str, ...] = GATED
     bias: bool = False
     module: str = "mlp"
@@ -102,8 +103,8 @@ class Experts:
         hidden = keys.hidden
         if self.latent and keys.get(self.latent):
             hidden = keys.size(self.latent)
-            yield Tensor(f"{self.module}.fc1_latent_proj", hidden, keys.hidden)
-            yield Tensor(f"{self.module}.fc2_latent_proj", keys.hidden, hidden)
+            yield Tensor(f"{self.module}.fc1_latent_proj", hidden, keys.hidden, quantisable=self.quantises_latent)
+            yield Tensor(f"{self.module}.fc2_latent_proj", keys.hidden, hidden, quantisable=self.quantises_latent)
         for tensor in _projections(f"{self.module}.experts.0", self.names, hidden, width, "routed"):
             yield tensor._replace(experts=count)
             if self.bias:

@@ -38,11 +38,11 @@ class Keys:
             raise unknown_size(f"the config has no {names[0]}, so its weights cannot be counted")
         return whole(names[0], value, low, MAX_SIZE)
 
-    def size_or_zero(self, *names: str) -> int:
+    def size_or_zero(self, *names: str, low: int = 0) -> int:
         """A size that null switches off. To leave the key out does not: transformers would fill in a default."""
         if any(name in self.values for name in names) and self.get(*names) is None:
             return 0
-        return self.size(*names, low=0)
+        return self.size(*names, low=low)
 
     def flag(self, name: str | bool) -> bool:
         """The key of that name, which is off unless given. A bool stands for itself."""

@@ -104,6 +104,7 @@ _KIMI_VISION = {**_VIT, "num_hidden_layers": 27, "patch_size": 14, "pos_emb_heig
 _GLM_5 = _decoder("glm_moe_dsa", 78, 6144, 64, 154_880, intermediate_size=12_288, **_mla(2048, nope=192, value=256))
 _GLM_5 |= _shared_experts(256, 8, 2048, dense_layers=3) | _DRAFT
 _GLM_5 |= {"index_head_dim": 128, "index_n_heads": 32, "index_topk": 2048}
+_GLM_5_2 = _GLM_5 | {"index_topk_freq": 4, "index_skip_topk_offset": 3}
 _LLAMA_8B = _dense("llama", 128_256, layers=32, hidden=4096, heads=32, kv=8, mlp=14_336)
 _QWEN2_7B = _dense("qwen2", 152_064, layers=28, hidden=3584, heads=28, kv=4, mlp=18_944)
 _QWEN2_1_5B = _dense("qwen2", 151_936, layers=28, hidden=1536, heads=12, kv=2, mlp=8960)
@@ -111,6 +112,33 @@ _QWEN3_8B = _dense("qwen3", 151_936, layers=36, hidden=4096, heads=32, kv=8, mlp
 _QWEN3_32B = _dense("qwen3", 151_936, layers=64, hidden=5120, heads=64, kv=8, mlp=25_600)
 _QWEN3_30B = _decoder("qwen3_moe", 48, 2048, 32, 151_936, **_gqa(4), **_experts(128, 8, 768))
 _QWEN3_235B = _decoder("qwen3_moe", 94, 4096, 64, 151_936, **_gqa(4), **_experts(128, 8, 1536))
+
+# These complete the presets of `Model`, which have the keys of the caches.
+_GEMMA_4_TEXT = PRESETS["gemma-4-26b-a4b"] | {"hidden_size": 2816, "vocab_size": 262_144, "intermediate_size": 2112}
+_GEMMA_4_TEXT |= {"layer_types": [*["sliding_attention"] * 5, "full_attention"] * 5, "hidden_size_per_layer_input": 0}
+_GEMMA_4_TEXT |= {"enable_moe_block": True, "moe_intermediate_size": 704}
+_GEMMA_4_VISION = {**_VIT, **_gqa(16, 72), "num_attention_heads": 16, "num_hidden_layers": 27}
+_GEMMA_4_VISION |= {"patch_size": 16, "position_embedding_size": 10_240}
+_GLM5_NEXT = PRESETS["glm5-next"] | _decoder("glm5_next_text", 45, 4096, 64, 154_880, intermediate_size=12_288)
+_GLM5_NEXT |= _shared_experts(288, 8, 2048, dense_layers=3) | {"hc_mult": 4, "index_n_heads": 32}
+_GLM5_NEXT |= {"q_lora_rank": 1536, "qk_nope_head_dim": 256, "v_head_dim": 256}
+_KIMI_K3 = PRESETS["kimi-k3"] | {"hidden_size": 7168, "vocab_size": 163_840, "intermediate_size": 33_792, **_mla(1536)}
+_KIMI_K3 |= {"moe_intermediate_size": 3072, "routed_expert_hidden_size": 3584, "num_shared_experts": 2}
+_KIMI_K3 |= {
+    "first_k_dense_replace": 1,
+    "mla_use_output_gate": True,
+    "linear_attn_config": {"use_full_rank_gate": True},
+}
+_KIMI_K3 |= {"quantization_config": {"quant_method": "mxfp4"}}
+_KIMI_K3_VISION = _KIMI_VISION | {"hidden_size": 1024, "intermediate_size": 4096}
+_LONGCAT = PRESETS["longcat-flash"] | {"hidden_size": 6144, "vocab_size": 131_072, **_mla(1536)}
+_LONGCAT |= {"ffn_hidden_size": 12_288, "expert_ffn_hidden_size": 2048, "zero_expert_num": 256}
+_MIMO = PRESETS["mimo-v2-flash"] | {"hidden_size": 4096, "vocab_size": 152_576, "intermediate_size": 16_384} | _FP8
+_MIMO |= {"hybrid_layer_pattern": [0, 1, 1, 1, 1, 0, *[1, 1, 1, 1, 1, 0] * 7]}
+_MIMO |= {"moe_intermediate_size": 2048, "first_k_dense_replace": 1}
+_MINIMAX_M3 = PRESETS["minimax-m3"] | {"hidden_size": 6144, "vocab_size": 200_064, "intermediate_size": 3072}
+_MINIMAX_M3 |= {"dense_intermediate_size": 12_288, "shared_intermediate_size": 3072}
+_MINIMAX_M3 |= {"first_k_dense_replace": 3, "index_n_heads": 4}
 
 # fmt: off
 _ROWS = {
@@ -124,18 +152,22 @@ _ROWS = {
         _deepseek_v4(4096, 64, [0, 0, *[4, 128] * 20, 4], q_lora_rank=1024, index_topk=512, **_experts(256, 6, 2048)),
     "deepseek-v4-pro":
         _deepseek_v4(7168, 128, [128, *[128, 4] * 30], q_lora_rank=1536, index_topk=1024, **_experts(384, 6, 3072)),
+    "gemma-4-26b-a4b": {"model_type": "gemma4", "text_config": _GEMMA_4_TEXT, "vision_config": _GEMMA_4_VISION},
     "glm-4.5 glm-4.6 glm-4.7":
         _dense("glm4_moe", 151_552, layers=92, hidden=5120, heads=96, kv=8, mlp=12_288)
         | _shared_experts(160, 8, 1536, dense_layers=3) | _DRAFT | {"attention_bias": True},
     "glm-5 glm-5.1": _GLM_5,
-    "glm-5.2": _GLM_5 | {"index_topk_freq": 4, "index_skip_topk_offset": 3},
+    "glm-5.2": _GLM_5_2,
+    "glm-5.3": _GLM_5_2 | _FP8,
+    "glm5-next": _GLM5_NEXT,
     "gpt-oss-20b": _gpt_oss(24, 32),
     "gpt-oss-120b": _gpt_oss(36, 128),
     "kimi-k2": _KIMI_K2 | _FP8,
     "kimi-k2-thinking": _KIMI_K2 | _KIMI_INT4,
-    "kimi-k2.5 kimi-k2.6":
+    "kimi-k2.5 kimi-k2.6 kimi-k2.7-code":
         {"model_type": "kimi_k25", "text_config": _KIMI_K2, "vision_config": _KIMI_VISION, "tie_word_embeddings": False}
         | _KIMI_INT4,
+    "kimi-k3": {"model_type": "kimi_k3", "text_config": _KIMI_K3, "vision_config": _KIMI_K3_VISION},
     "llama-3.1-8b llama-3-8b deepseek-r1-distill-llama-8b": _LLAMA_8B,
     "llama-3.1-70b llama-3-70b llama-3.3-70b deepseek-r1-distill-llama-70b":
         _dense("llama", 128_256, layers=80, hidden=8192, heads=64, kv=8, mlp=28_672),
@@ -144,9 +176,12 @@ _ROWS = {
     "llama-3.2-3b": _dense("llama", 128_256, layers=28, hidden=3072, heads=24, kv=8, mlp=8192) | _TIED,
     "llama-4-scout llama-4-scout-17b-16e": _llama4(16, step=1),
     "llama-4-maverick llama-4-maverick-17b-128e": _llama4(128, step=2),
+    "longcat-flash": _LONGCAT,
+    "mimo-v2-flash": _MIMO,
     "minimax-m2 minimax-m2.1 minimax-m2.5 minimax-m2.7":
         _dense("minimax_m2", 200_064, layers=62, hidden=3072, heads=48, kv=8, mlp=1536)
         | _wide_experts(256, 8) | _FP8 | {"num_mtp_modules": 3},
+    "minimax-m3": _MINIMAX_M3,
     "mixtral-8x7b": _dense("mixtral", 32_000, layers=32, hidden=4096, heads=32, kv=8, mlp=14_336) | _wide_experts(8, 2),
     "mixtral-8x22b":
         _dense("mixtral", 32_000, layers=56, hidden=6144, heads=48, kv=8, mlp=16_384) | _wide_experts(8, 2),
@@ -187,7 +222,7 @@ _ROWS = {
 }
 # fmt: on
 
-# A model's preset that has no row here gives its caches, and its weights cannot be counted.
+# A preset of `Model` that has no row here still gives its caches.
 _ROWS |= {name: config for name, config in PRESETS.items() if not any(name in names.split() for names in _ROWS)}
 
 KNOWN = {name: config for names, config in _ROWS.items() for name in names.split()}

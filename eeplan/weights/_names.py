@@ -12,7 +12,9 @@ from eeplan.weights._known import KNOWN
 
 _MAX_LENGTH = 300
 _SEPARATOR = re.compile(r"[-_.]+")
-_PUBLISHER = re.compile(r"^(deepseek-ai|meta-llama|mistralai|moonshotai|minimaxai|nvidia|openai|qwen|zai-org)(_+|--)")
+_PUBLISHER = re.compile(
+    r"^(deepseek-ai|google|meta-llama|mistralai|moonshotai|minimaxai|nvidia|openai|qwen|zai-org)(_+|--)"
+)
 _TUNING = (
     r"instruct|it|chat|base|thinking|reasoning|hf|exp|preview|terminus|speciale|1m|v0|2\d(0[1-9]|1[0-2])|[01]\d[0-3]\d"
 )

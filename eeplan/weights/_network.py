@@ -4,6 +4,7 @@ import reprlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from eeplan.errors import PlanError
 from eeplan.model import Model
 from eeplan.weights._families import FAMILIES, Family
 from eeplan.weights._keys import Keys, UnknownSize, unknown_size
@@ -60,16 +61,15 @@ def _network(
 
 def count(config: Mapping[str, Any]) -> Network:
     """The network that transformers would build. Raises `UnknownSize` rather than guess."""
-    outer = Keys(config)
     name = config.get("model_type")
     wrapper = WRAPPERS.get(str(name))
     text = text_config(config) if wrapper else config
     if wrapper:
         inner = text.get("model_type") or name
-        name = wrapper.text if inner == name else inner
+        name = wrapper.text if inner in (name, wrapper.text_alias) else inner
     family = _family(name)
     keys = Keys({**family.defaults, **text})
-    for key in family.unsupported:
+    for key in family.unsupported if family.varies_by_layer else (*family.unsupported, "per_layer_config"):
         if keys.get(key):
             raise unknown_size(f"eeplan cannot count the weights of a {name} config with {key}")
 
@@ -87,8 +87,9 @@ def count(config: Mapping[str, Any]) -> Network:
     tied = keys.flag("tie_word_embeddings")
     tower = 0
     if wrapper:
+        tower = wrapper.tower(Keys(config), keys.hidden)
+    if wrapper and wrapper.tied is not None:
         tied = bool(config.get("tie_word_embeddings", wrapper.tied))
-        tower = wrapper.tower(outer, keys.hidden)
     return _network(layers, draft, keys.size("vocab_size"), keys.hidden, tied, tower)
 
 
@@ -100,14 +101,19 @@ def sketch(config: Mapping[str, Any], model: Model) -> Network:
         given = [text.get(name) for name in names]
         return next((value for value in given if type(value) is int and value > 0), default)
 
-    hidden = size(4096, "hidden_size", "n_embd", "n_embed", "d_model")
+    hidden = size(0, "hidden_size", "n_embd", "n_embed", "d_model")
+    if not hidden:
+        raise PlanError("the config has no hidden_size", "pass the model's whole config.json", field="config")
+    queries = model.query_heads * size(0, "v_head_dim", "head_dim") or hidden
     width = size(4 * hidden, "intermediate_size", "ffn_hidden_size", "ffn_dim", "n_inner")
-    layer = [column_parallel("self_attn", 3 * hidden, hidden)]
+    layer = [column_parallel("self_attn", 5 * queries // 2, hidden)]
     if model.experts:
         width = size(width, "moe_intermediate_size", "expert_ffn_hidden_size")
-        layer.append(Tensor("mlp.experts", 1, 3 * width * hidden, "routed", "columns", experts=model.experts))
-        layer.append(Tensor("mlp.shared_experts", 1, 3 * width * hidden, "shared", "columns"))
+        inputs = size(hidden, "routed_expert_hidden_size", "moe_latent_size")
+        layer.append(Tensor("mlp.experts", inputs, 3 * width, "routed", "columns", experts=model.experts))
+        if any(value for key, value in text.items() if "shared_exp" in key or key == "shared_intermediate_size"):
+            layer.append(Tensor("mlp.shared_experts", hidden, 3 * width, "shared", "columns"))
     else:
-        layer.append(Tensor("mlp", 1, 3 * width * hidden, "mlp", "columns"))
+        layer.append(Tensor("mlp", hidden, 3 * width, "mlp", "columns"))
     tied = bool(text.get("tie_word_embeddings"))
     return _network([tuple(layer)] * model.layers, tuple(layer), size(1, "vocab_size"), hidden, tied, 0)

@@ -36,6 +36,13 @@ class Cuts(NamedTuple):
     redundant: int
 
 
+class Held(NamedTuple):
+    """The bytes of weights on a rank, and how many of them are routed experts."""
+
+    total: int
+    experts: int
+
+
 def cuts(model: Model, layout: Layout, dp: int, ep: int, redundant: int) -> Cuts:
     tp = layout.tp
     stage = whole("dp", dp, 1, MAX_RANKS) * layout.pcp * tp
@@ -81,17 +88,21 @@ def _piece_bytes(weight: Weight, cut: Cuts, form: Format) -> int:
     return math.ceil((tensor.experts + cut.redundant) / cut.ep) * form.nbytes(rows, columns)
 
 
-def _layer_bytes(weights: Sized, layer: Layer, cut: Cuts) -> int:
-    size = 0
-    for weight in layer:
-        tensor = weight.tensor
-        pieces = cut.pieces[tensor.role]
-        if tensor.role in _FEED_FORWARD and tensor.axis == "columns" and pieces > 1 and not weights.sketch:
-            _check_width(weight, pieces)
-        size += _piece_bytes(weight, cut, weight.format)
-        if tensor.name.endswith("kv_b_proj") and weight.format != weights.plain:  # Decode keeps a dequantised copy.
-            size += _piece_bytes(weight, cut, weights.plain)
+def _weight_bytes(weights: Sized, weight: Weight, cut: Cuts) -> int:
+    tensor = weight.tensor
+    pieces = cut.pieces[tensor.role]
+    if tensor.role in _FEED_FORWARD and tensor.axis == "columns" and pieces > 1 and not weights.sketch:
+        _check_width(weight, pieces)
+    size = _piece_bytes(weight, cut, weight.format)
+    if tensor.name.endswith("kv_b_proj") and weight.format != weights.plain:  # Decode keeps a dequantised copy.
+        size += _piece_bytes(weight, cut, weights.plain)
     return size
+
+
+def _layer_bytes(weights: Sized, layer: Layer, cut: Cuts) -> Held:
+    experts = sum(_weight_bytes(weights, weight, cut) for weight in layer if weight.tensor.role == "routed")
+    others = sum(_weight_bytes(weights, weight, cut) for weight in layer if weight.tensor.role != "routed")
+    return Held(experts + others, experts)
 
 
 def _stage_layers(weights: Sized, layout: Layout, draft: bool) -> list[list[Layer]]:
@@ -107,17 +118,20 @@ def _stage_layers(weights: Sized, layout: Layout, draft: bool) -> list[list[Laye
     return stages
 
 
-def stage_bytes(weights: Sized, layout: Layout, cut: Cuts, draft: bool) -> list[int]:
-    """For each pipeline stage, the bytes on its fullest rank. Every stage builds the vision tower."""
-    by_identity: dict[int, int] = {}  # A layer is slow to hash, and layers that are alike are one object.
-    sizes = []
-    for layers in _stage_layers(weights, layout, draft):
-        for layer in layers:
-            if id(layer) not in by_identity:
-                by_identity[id(layer)] = _layer_bytes(weights, layer, cut)
-        size = sum(by_identity[id(layer)] for layer in layers) + _layer_bytes(weights, (weights.vision,), cut)
-        sizes.append(math.ceil(size * weights.scale))
-    return sizes
+def stage_bytes(weights: Sized, layout: Layout, cut: Cuts, draft: bool) -> list[Held]:
+    """For each pipeline stage, what its fullest rank holds. Every stage builds the vision tower."""
+    vision = (weights.vision,)
+    stages = [[*layers, vision] for layers in _stage_layers(weights, layout, draft)]
+    # A layer is slow to hash, and layers that are alike are one object.
+    distinct = {id(layer): layer for layers in stages for layer in layers}
+    held = {key: _layer_bytes(weights, layer, cut) for key, layer in distinct.items()}
+    return [
+        Held(
+            total=math.ceil(weights.scale * sum(held[id(layer)].total for layer in layers)),
+            experts=math.ceil(weights.scale * sum(held[id(layer)].experts for layer in layers)),
+        )
+        for layers in stages
+    ]
 
 
 def rank_bytes(
@@ -138,7 +152,7 @@ def rank_bytes(
     """
     weights = sized(checkpoint, dtype, quantization)
     cut = cuts(weights.model, instance("layout", layout, Layout), dp, ep, redundant)
-    return max(stage_bytes(weights, layout, cut, draft))
+    return max(stage_bytes(weights, layout, cut, draft)).total
 
 
 def least_rank_bytes(

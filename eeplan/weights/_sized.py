@@ -1,8 +1,9 @@
 """A checkpoint's tensors with the format of each: what a server loads."""
 
 import functools
-from collections.abc import Iterable
-from typing import NamedTuple
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 from eeplan._values import instance
 from eeplan.model import Model
@@ -71,6 +72,11 @@ def total(weights: Iterable[Weight]) -> int:
     return sum(weight.nbytes for weight in weights)
 
 
+def is_float32(config: Mapping[str, Any]) -> bool:
+    keys = {**config, **_network.text_config(config)}
+    return (keys.get("dtype") or keys.get("torch_dtype")) == "float32"
+
+
 def _weigh(network: _network.Network, scheme: Scheme, model: Model, plain: Format) -> Sized:
     distinct: dict[Layer, Layer] = {}
 
@@ -129,8 +135,7 @@ def sized(checkpoint: Checkpoint, dtype: str | None = None, quantization: str | 
     model = checkpoint.model()
     precision = checkpoint.precision or _flag_precision(checkpoint, quantization)
     loaded = FLOAT if dtype in ("float", "float32") else HALF  # Both frameworks halve a float32 checkpoint.
-    text = {**config, **_network.text_config(config)}
-    saved = FLOAT if (text.get("dtype") or text.get("torch_dtype")) == "float32" else HALF
+    saved = FLOAT if is_float32(config) else HALF
 
     is_sketch = False
     try:
@@ -154,10 +159,11 @@ def sized(checkpoint: Checkpoint, dtype: str | None = None, quantization: str | 
     if not checkpoint.nbytes:
         return weights._replace(named_bits=served.experts.bits if served and served.experts else 0)
     stored = _weigh(network, own, model, saved)
-    scale = checkpoint.nbytes / stored.nbytes if is_sketch else _scale(stored, checkpoint.nbytes)
-    if served and scale < 1 and not is_sketch and _quantization.settings(config) is None:
-        scale = checkpoint.nbytes / weights.nbytes  # The files are quantised already, and the config does not say so.
-    return weights._replace(scale=scale, sketch=is_sketch)
+    if is_sketch:
+        return weights._replace(scale=checkpoint.nbytes / stored.nbytes, sketch=True)
+    # The files are as the config says, or already as they are served.
+    nearer = min(stored, weights, key=lambda form: abs(math.log(form.nbytes / checkpoint.nbytes)))
+    return weights._replace(scale=_scale(nearer, checkpoint.nbytes))
 
 
 def expert_layers(checkpoint: Checkpoint) -> tuple[int, ...]:

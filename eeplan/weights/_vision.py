@@ -8,11 +8,16 @@ from eeplan.weights._keys import Keys, unknown_size
 
 
 class Wrapper(NamedTuple):
-    """`tower` takes the wrapper's keys and the text model's hidden size. `tied` is the default for the embeddings."""
+    """`tower` takes the wrapper's keys and the text model's hidden size.
+
+    `tied` is the default for the wrapper's own `tie_word_embeddings`, or None if the text model's key decides.
+    `text_alias` is another family's name, by which its config calls its own text model.
+    """
 
     text: str
     tower: Callable[[Keys, int], int]
-    tied: bool = False
+    tied: bool | None = False
+    text_alias: str = ""
 
 
 def _linear(inputs: int, outputs: int) -> int:
@@ -115,11 +120,34 @@ def _kimi(keys: Keys, text: int) -> int:
     return vision.size("num_hidden_layers", "vt_num_hidden_layers") * block + ends
 
 
+def _minimax(keys: Keys, text: int) -> int:
+    vision = keys.section("vision_config", {"num_channels": 3, "temporal_patch_size": 2, "spatial_merge_size": 2})
+    patch = vision.size("num_channels") * vision.size("temporal_patch_size") * vision.size("patch_size") ** 2
+    blocks = vision.layers * _block(vision.hidden, vision.size("intermediate_size"))
+    merged = text * vision.size("spatial_merge_size") ** 2
+    projector = (vision.hidden + text + merged + text) * keys.size("projector_hidden_size")
+    return blocks + patch * vision.hidden + projector
+
+
+def _glm5(keys: Keys, text: int) -> int:
+    vision = keys.section("vision_config", _QWEN)
+    patch = vision.size("in_channels") * vision.size("temporal_patch_size") * vision.size("patch_size") ** 2
+    blocks = vision.size("depth") * (4 * vision.hidden + 3 * vision.size("intermediate_size"))
+    out = vision.size("out_hidden_size")
+    merger = (
+        vision.hidden * vision.size("spatial_merge_size") ** 2 + out + 3 * vision.size("projection_intermediate_size")
+    )
+    return (patch + blocks) * vision.hidden + merger * out
+
+
 WRAPPERS = {
     "gemma3": Wrapper("gemma3_text", _gemma3, tied=True),
     "gemma4": Wrapper("gemma4_text", _gemma4, tied=True),
+    "glm5_next": Wrapper("glm5_next_text", _glm5),
     "kimi_k25": Wrapper("deepseek_v3", _kimi, tied=True),
-    "llama4": Wrapper("llama4_text", _llama4),
+    "kimi_k3": Wrapper("kimi_k3_text", _kimi, text_alias="kimi_linear"),
+    "llama4": Wrapper("llama4_text", _llama4, tied=None),
+    "minimax_m3_vl": Wrapper("minimax_m3_vl_text", _minimax),
     "mistral3": Wrapper("mistral", _mistral3, tied=True),
     "qwen2_5_vl": Wrapper("qwen2_5_vl_text", _qwen2_5),
     "qwen2_vl": Wrapper("qwen2_vl_text", _qwen2),
@@ -127,4 +155,6 @@ WRAPPERS = {
     "qwen3_5_moe": Wrapper("qwen3_5_moe_text", _qwen3_5),
     "qwen3_vl": Wrapper("qwen3_vl_text", _qwen3),
     "qwen3_vl_moe": Wrapper("qwen3_vl_moe_text", _qwen3),
+    "qwen4": Wrapper("qwen4_text", _qwen3_5),
+    "qwen4_moe": Wrapper("qwen4_moe_text", _qwen3_5),
 }

@@ -10,7 +10,7 @@ from eeplan.weights._vision import WRAPPERS
 from tests.models import test_sweep as sweep
 
 # Families whose checkpoints bring their own code, and the family of `transformers` that has the same network.
-SAME_AS = {"kimi_k2": "deepseek_v3"}
+SAME_AS = {"kimi_k2": "deepseek_v3", "minimax_m3": "minimax_m3_vl_text"}
 # What a family's default config needs in order to be counted, by the type of its text model.
 NEEDED = sweep.NEEDED | {"gemma4_text": {"hidden_size_per_layer_input": 0}}
 

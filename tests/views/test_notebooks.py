@@ -9,7 +9,7 @@ from tests.views import notebooks
 # What each notebook's prose says of its outputs.
 CLAIMS = {
     "collective": [r"ALLTOALL: the step exceeds", r"fits the MC2 capacity of 4096"],
-    "decode_layout": [r"tp=8 +11\.5 +62 ", r"tp=8, dcp=2 +5\.7 +31 ", r"tp=6 neither divides"],
+    "decode_layout": [r"tp=8, ep=8 +11\.5 +62 ", r"dcp=2 +5\.7 +31 ", r"Impossible: tp=12", r"fits on 4 such"],
     "own_connector": [r"decode: +Layout\(tp=1, pcp=2\)", r"returned: .*\(1, 1, 0, 1\)", r"eeplan: .*\(1, 1, 0, 0\)"],
     "resize": [r"old placement +3\d\d ", r"afresh +\d{3,4} ", r"member 1 enters a step that member 0 will skip"],
 }

@@ -49,10 +49,8 @@ def add_model(parser: argparse.ArgumentParser, required: bool = True) -> None:
 
 def checkpoint(args: argparse.Namespace) -> Checkpoint | None:
     """What `--model` names, if it is given. What is taken from a name alone is said on standard error."""
-    return None if args.model is None else given_checkpoint(args)
-
-
-def given_checkpoint(args: argparse.Namespace) -> Checkpoint:
+    if args.model is None:
+        return None
     found = find_checkpoint(args.model, download=args.download)
     _say(args, found.guess)
     return found

@@ -35,6 +35,10 @@ def by_name(fit):
     return {str(candidate): candidate for candidate in fit.layouts}
 
 
+def refusals(report):
+    return [each for each in report.findings if each.severity == "error" and each.kind in ("impossible", "refused")]
+
+
 def only(checkpoint, **options):
     (candidate,) = plan_fit(checkpoint, **{"memory_gib": 80, "pp": 1, "dp": 1, "pcp": 1, "dcp": 1} | options).layouts
     return candidate
@@ -117,9 +121,8 @@ def test_check_takes_a_launch_exactly_if_fit_lists_its_connector(checkpoint):
             flags = "-tp {tp} -pp {pp} -dp {dp} -dcp {dcp}".format(**each.sizes) + " -ep" * (each.ep > 1)
             script = f"vllm serve model {flags} --kv-transfer-config '{transfer}'"
             report = deployment.check(deployment.read_scripts({"launch.sh": script}), checkpoint.model())
-            refusals = [f for f in report.findings if f.severity == "error" and f.kind in ("impossible", "refused")]
-            assert ("NixlConnector" in accepted) == (not refusals), (script, refusals)
-            verdicts.add(not refusals)
+            assert ("NixlConnector" in accepted) == (not refusals(report)), script
+            verdicts.add("NixlConnector" in accepted)
     assert verdicts == {True, False}
 
 
@@ -257,4 +260,4 @@ def test_check_takes_each_pair_that_the_notebook_compares(decode):
     for flags, role in (("-tp 4 -pp 2", "kv_producer"), (f"{decode} -ep", "kv_consumer")):
         script += f"vllm serve model {flags} --kv-transfer-config '{json.dumps(transfer_config(role))}' &\n"
     report = deployment.check(deployment.read_scripts({"launch.sh": script}), QWEN.model())
-    assert report.costs and not [finding for finding in report.findings if finding.kind in ("impossible", "refused")]
+    assert report.costs and not refusals(report)

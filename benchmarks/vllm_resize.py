@@ -55,20 +55,21 @@ def succeed(asked: list[Future[Reply]]) -> None:
 
 
 def speed(root: Path, rounds: int) -> None:
-    rows: dict[tuple[str, str], list[tuple[float, float, int, int]]] = defaultdict(list)
+    rows: dict[tuple[str, str], list[tuple[float, ...]]] = defaultdict(list)
     for side, parts in SIDES.items():
         with serving(root, parts) as (deployment, expected):
             for _ in range(rounds):
                 for change in ("none", "2 -> 3", "3 -> 2"):
                     rows[change, side].append(_measure(deployment, expected, change))
     print(f"{LAYERS * (EXPERTS + REDUNDANT) // 2} expert slots on a rank. Median (least-most) of {rounds} rounds.")
-    print("| Resize | | Longest gap, s | Within one completion, s | 503s | Slots moved |\n|---|---|---|---|---|---|")
+    print("| Resize | | Longest gap, s | Within one completion, s | 503s | Slots moved | Tokens a second |")
+    print("|---|---|---|---|---|---|---|")
     for (change, side), measured in sorted(rows.items(), key=lambda row: row[0][0]):
         columns = [_spread(values) for values in zip(*measured, strict=True)]
         print(f"| {change} | {side} | {' | '.join(columns)} |")
 
 
-def _measure(deployment: Deployment, expected: list[list[int]], change: str) -> tuple[float, float, int, int]:
+def _measure(deployment: Deployment, expected: list[list[int]], change: str) -> tuple[float, ...]:
     with Traffic([deployment.ranks[0], deployment.ranks[1]], expected) as traffic:
         traffic.go_on()
         deployment.take_moved()
@@ -82,7 +83,9 @@ def _measure(deployment: Deployment, expected: list[list[int]], change: str) -> 
             time.sleep(10)
         if not traffic.go_on():
             raise RuntimeError(f"requests were lost or wrong: {traffic.wrong}")
-    return *traffic.longest_gaps(began), traffic.turned_away, deployment.take_moved()
+    tokens = sum(when > began for client in traffic.clients for times in client.times for when in times)
+    rate = round(tokens / (time.monotonic() - began))
+    return *traffic.longest_gaps(began), traffic.turned_away, deployment.take_moved(), rate
 
 
 def _spread(values: tuple[float, ...]) -> str:

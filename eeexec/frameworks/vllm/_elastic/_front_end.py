@@ -20,6 +20,7 @@ from eeplan.elastic._scale import Outcome
 
 MIDDLEWARE = "vllm.entrypoints.serve.elastic_ep.middleware"
 _POLL_SECONDS = 0.05
+_IDLE_POLL_SECONDS = 0.25  # Every rank asks the one store.
 _STORE_SECONDS = 60.0
 
 
@@ -81,13 +82,13 @@ class FrontEnd:
     async def _follow(self) -> None:
         while True:
             try:
-                await self._follow_once()
+                status = await self._follow_once()
             except Exception as error:  # Rank 0 or this rank's engine has ended, which vLLM reports.
                 need("vllm", "vllm.logger:init_logger")("vllm.eeplan").warning("[Elastic EP] No status: %s", error)
                 return
-            await asyncio.sleep(_POLL_SECONDS)
+            await asyncio.sleep(_POLL_SECONDS if status.epoch else _IDLE_POLL_SECONDS)
 
-    async def _follow_once(self) -> None:
+    async def _follow_once(self) -> Status:
         async with self._following:
             status = await self.status()
             member = self._seat.member
@@ -98,6 +99,7 @@ class FrontEnd:
             if is_draining and status.epoch != self._drained_at and await self._is_drained():
                 await asyncio.to_thread(_stores.append_line, self._store, _stores.drained_key(status.epoch), member)
                 self._drained_at = status.epoch
+            return status
 
     async def _is_drained(self) -> bool:
         return Admitted.count == 0 and await self._client.call_utility_async("eeplan_is_drained")

@@ -53,7 +53,7 @@ class Status(NamedTuple):
     """`report` is for the operator. The rest tells each front end what to do, by member id."""
 
     report: dict[str, Any]
-    epoch: int
+    epoch: int  # Of the attempt that is under way, or 0.
     draining: list[int]
     retired: list[int]  # Those that have left, and the leavers that drain: their engines may end at any moment.
 

@@ -1,7 +1,7 @@
 """Expert placement beside vLLM's `DefaultEplbPolicy`: `python -m benchmarks.experts [SEEDS]`.
 
 Each policy starts from its own placement of the same loads. Every figure is the worst over the seeds;
-a time is the best of three interleaved runs. The exit status is 1 if a goal is missed.
+a time is CPU time, the best of three interleaved runs. The exit status is 1 if a goal is missed.
 """
 
 import sys
@@ -12,11 +12,13 @@ import torch
 
 from eeplan import experts
 from eeplan.views import Table
+from tests import peers
 from tests.peers import vllm_eplb
 
 LAYERS, EXPERTS, SLOTS, BALANCE = 58, 256, 9, 1.02
 # Ranks before and after, drift, and the goals: slots that cross ranks, and time over vLLM's.
 CASES = [(32, 36, 0.0, 0.20, 3), (32, 48, 0.0, 0.38, 3), (36, 32, 0.0, 0.18, 3), (32, 32, 0.2, 0.12, 1)]
+WIDE = (256, 1024, 0.0, 0.85, 3)  # With 2 slots a rank, which may not allow BALANCE: vLLM's is the mark.
 
 
 def zipf_loads(exponent, drift, seed):
@@ -34,31 +36,41 @@ def crossing(old, new):
     return float(1 - kept.sum() / new.slots.size)
 
 
-def measure(policy, before, after, loads, later):
-    def placement(flat):
-        return experts.Placement(flat.numpy().reshape(LAYERS, -1, SLOTS))
+def vllm_policy():
+    """The newest vLLM's, from loads and an old placement, or None, to a placement."""
+    with vllm_eplb.policies(peers.versions("vllm")[-1]) as package:
+        policy, stats = package.DefaultEplbPolicy(), package.EplbStats
 
-    old = experts.place(loads, ranks=before, slots_per_rank=SLOTS)
-    flat = policy.rebalance_experts(torch.tensor(loads), before * SLOTS, 1, 1, before)
-    # vLLM takes an old map of the new width: cut for a shrink, padded with -1 for a growth.
-    fitted = torch.nn.functional.pad(flat, (0, (after - before) * SLOTS), value=-1)
-    weight, results, times = torch.tensor(later), {}, {}
+    def plan(loads, ranks, slots, old):
+        if old is not None:  # vLLM takes an old map of the new width: cut for a shrink, padded with -1 for a growth.
+            old = torch.nn.functional.pad(
+                torch.tensor(old.slots).flatten(1), (0, (ranks - old.ranks) * slots), value=-1
+            )
+        flat = policy.rebalance_experts(stats(torch.tensor(loads), ranks * slots, 1, 1, ranks), old)
+        return experts.Placement(flat.numpy().reshape(len(flat), ranks, slots))
+
+    return plan
+
+
+def measure(vllm, before, after, slots, loads, later):
+    old, their_old = experts.place(loads, before, slots), vllm(loads, before, slots, None)
+    results, times = {}, {}
     calls = {
-        "ours": lambda: experts.place(later, ranks=after, slots_per_rank=SLOTS, previous=old),
-        "vllm": lambda: policy.rebalance_experts(weight, after * SLOTS, 1, 1, after, fitted),
+        "ours": lambda: experts.place(later, after, slots, previous=old),
+        "vllm": lambda: vllm(later, after, slots, their_old),
         "moves": lambda: experts.plan_moves(old, results["ours"]),
     }
     for _ in range(3):
         for name, call in calls.items():
-            start = time.perf_counter()
+            start = time.process_time()
             results[name] = call()
-            times[name] = min(times.get(name, np.inf), time.perf_counter() - start)
-    ours, theirs = results["ours"], placement(results["vllm"])
+            times[name] = min(times.get(name, np.inf), time.process_time() - start)
+    ours, theirs = results["ours"], results["vllm"]
     return {
         "crossing": crossing(old, ours),
         "balance": ours.balance(later),
         "ms": times["ours"] * 1e3,
-        "vllm crossing": crossing(placement(flat), theirs),
+        "vllm crossing": crossing(their_old, theirs),
         "vllm balance": theirs.balance(later),
         "vllm ms": times["vllm"] * 1e3,
         "time ratio": times["ours"] / times["vllm"],
@@ -67,17 +79,18 @@ def measure(policy, before, after, loads, later):
 
 
 def main(seeds=5):
-    with vllm_eplb.policies() as package:
-        policy = package.DefaultEplbPolicy
-    rows = []
-    for before, after, drift, most, slowest in CASES:
+    vllm, rows = vllm_policy(), []
+    for case in (*CASES, WIDE):
+        before, after, drift, most, slowest = case
+        slots = 2 if case is WIDE else SLOTS
         for exponent in (0.5, 1.0):
-            runs = [measure(policy, before, after, *zipf_loads(exponent, drift, s)) for s in range(seeds)]
+            runs = [measure(vllm, before, after, slots, *zipf_loads(exponent, drift, s)) for s in range(seeds)]
             row = {key: max(run[key] for run in runs) for key in runs[0]}
-            met = row["crossing"] <= most and row["balance"] <= BALANCE and row["time ratio"] < slowest
-            case = f"drift {drift}" if drift else f"{before} -> {after}"
-            rows.append({"case": case, "zipf": exponent, **row, "goals": "met" if met else "MISSED"})
-    print(Table.of(rows, f"{LAYERS} layers x {EXPERTS} experts, {SLOTS} slots a rank, {seeds} seeds"))
+            balance = BALANCE * row["vllm balance"] if case is WIDE else BALANCE
+            met = row["crossing"] <= most and row["balance"] <= balance and row["time ratio"] < slowest
+            name = f"drift {drift}" if drift else f"{before} -> {after}"
+            rows.append({"case": name, "slots": slots, "zipf": exponent, **row, "goals": "met" if met else "MISSED"})
+    print(Table.of(rows, f"{LAYERS} layers x {EXPERTS} experts, {seeds} seeds"))
     return any(row["goals"] != "met" for row in rows)
 
 

@@ -7,6 +7,7 @@ from hypothesis.extra.numpy import arrays
 
 from eeplan import PlanError
 from eeplan.experts import Placement, check, min_ranks, place, plan_moves
+from eeplan.experts._place import CapTooLow
 
 spares = st.none() | st.integers(1, 3)
 
@@ -44,8 +45,8 @@ def test_any_resize_is_complete_and_can_be_carried_out(start, data, spare):
     new = place(loads, ranks, slots, previous=old, nodes=nodes, groups=groups, **gone)
     assert new.slots.shape == (old.layers, ranks, slots)
     within = old.experts if groups % nodes else old.experts // nodes
-    for layer in new.slots:
-        assert set(layer.ravel()) == set(range(old.experts))
+    assert new.slots.min() == 0 and new.experts == old.experts
+    for layer in new.slots[loads.any(axis=1)]:  # An idle layer stays as it is, rules or no rules.
         assert max(np.bincount(rank).max() for rank in layer) == -(-slots // within)
         if groups % nodes == 0:
             by_node = layer.reshape(nodes, -1) // (old.experts // groups)
@@ -61,6 +62,63 @@ def test_the_past_costs_little_balance_and_an_expert_that_stays_keeps_its_slot(s
     assert new.balance(loads) <= place(loads, ranks, old.slots_per_rank).balance(loads) * 1.02 + 1e-6
     if old.slots_per_rank <= old.experts:
         assert all(move.src != move.dst for move in plan_moves(old, new, **gone).moves)
+
+
+@st.composite
+def requests(draw):
+    """A window, and `place`'s arguments for any resize that may be refused only for what it must survive."""
+    _, old, gone = draw(starts())
+    shape = draw(st.sampled_from([1, 2, 3, 20])), old.layers, old.experts
+    window = np.random.default_rng(draw(st.integers(0, 99))).lognormal(0, draw(st.integers(0, 3)), shape)
+    window *= draw(arrays(bool, (*shape[:2], 1), fill=st.booleans()))
+    ranks, slots = draw(sizes(old.experts * draw(st.integers(1, 2))))
+    nodes = draw(arrays(int, ranks, elements=st.integers(0, 2)) | st.just(np.arange(ranks) % 2))
+    groups = draw(st.sampled_from([n for n in range(1, old.experts + 1) if old.experts % n == 0]))
+    return window, {"ranks": ranks, "slots_per_rank": slots, "previous": old, "nodes": nodes, "groups": groups}, gone
+
+
+@given(requests(), st.sampled_from(["rank", "node"]), st.none() | st.floats(0, 1))
+def test_a_loss_is_survived_exactly_where_there_is_room(request, loss, cap):
+    window, arguments, gone = request
+    experts, slots = window.shape[2], arguments["slots_per_rank"]
+    lost_together = arguments["nodes"] if loss == "node" else np.arange(arguments["ranks"])
+    room = np.minimum(np.bincount(lost_together) * slots, experts).sum() >= 2 * experts
+    try:
+        new = place(window, **arguments, **gone, survive=loss, max_moved=cap)
+    except CapTooLow as error:
+        new = error.closest
+    except PlanError:
+        assert not room
+        return
+    assert room and new.slots.min() == 0
+    for lost in set(lost_together):
+        for layer in new.slots:
+            assert set(layer[lost_together != lost].ravel()) == set(range(experts))
+
+
+@given(requests(), st.floats(0, 1))
+def test_a_cap_is_kept_or_cannot_be(request, cap):
+    window, arguments, gone = request
+    old = arguments["previous"]
+    try:
+        new = place(window, **arguments, **gone, max_moved=cap)
+    except CapTooLow as error:
+        plan = plan_moves(old, error.closest, **gone)
+        assert plan.crossing > cap
+        if old.slots_per_rank == plan.new.slots_per_rank:
+            staying = old.slots[:, [rank for rank in plan.new_ranks if rank < old.ranks]]
+            holes = plan.new.slots[0].size - (staying >= 0).sum(axis=(1, 2))
+            missing = [len(set(range(old.experts)) - set(layer.ravel())) for layer in staying]
+            assert plan.crossing <= np.maximum(holes, missing).sum() / plan.new.slots.size
+    else:
+        assert new.slots.min() == 0 and plan_moves(old, new, **gone).crossing <= cap + 1e-6
+
+
+@given(starts(), st.integers(1, 3))
+def test_no_load_moves_nothing(start, samples):
+    loads, old, _ = start
+    new = place(np.zeros((samples, *loads.shape)), old.ranks, old.slots_per_rank, previous=old)
+    assert (new.slots == old.slots)[old.slots >= 0].all()
 
 
 @given(starts(), st.data(), spares)

@@ -19,6 +19,7 @@ _COMMANDS = {
     "fit": "say which layouts hold a model on so many devices, and how much cache each leaves",
     "transfer": "show who sends what to whom in a KV transfer",
     "rehearse": "run a KV transfer on real processes and verify every byte",
+    "place": "place experts for recorded loads, and say what moving them costs",
     "explore": "search every interleaving of a resize or a KV exchange for hangs and wrong results",
     "check": "find the mistakes in prefill and decode launch scripts",
     "doctor": "say which frameworks, engines and devices are here, and which parts fit them",

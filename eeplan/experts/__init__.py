@@ -1,8 +1,13 @@
 """Where expert replicas live, and how weights get from one placement to the next.
 
-`place` starts from the previous placement and changes as little as it can: it recounts replicas with a
-bias towards those that exist, fills the empty slots, then swaps experts off each layer's hottest rank
-until the layer is balanced. Expert groups are the same problem one level up: groups are placed on nodes.
+`place` starts from the previous placement and changes as little as it can. `_arrange` takes a layer through:
+
+    _balance    the mean load: recount replicas with a bias towards those that exist, fill the holes (`_replicas`),
+                then swap experts off the hottest rank (`_swaps`). `_groups` does the same for groups on nodes.
+    _descent    a window's samples: single steps, the best value for each move first, kept as a path
+    _cap        if that moves too much: a path from the fewest moves, and each layer's point on it
+
+Both searches ask `_holdings` where an expert may go. `_survival` is the rule that it be on two ranks or nodes.
 
 `plan_moves` turns two placements into copies. Round 0 writes only spare memory and empty slots, so it
 runs while the old placement serves, and dropping it costs nothing. If everything fits in round 0, the

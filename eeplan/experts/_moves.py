@@ -10,7 +10,8 @@ from numpy.typing import ArrayLike
 
 from eeplan._values import Ints, instance, whole
 from eeplan.errors import PlanError
-from eeplan.experts._placement import EMPTY, Placement, roster
+from eeplan.experts._placement import Placement, read_real, roster
+from eeplan.experts._slots import EMPTY
 from eeplan.views import Drawn, Record
 
 if TYPE_CHECKING:
@@ -64,9 +65,14 @@ class MovePlan(Drawn):
         return tuple(sorted({(move.layer, move.expert) for move in self.moves if move.src is None}))
 
     @property
+    def moved(self) -> int:
+        """How many of the new slots are filled from another rank or from the checkpoint."""
+        return sum(move.src != move.dst for move in self.moves)
+
+    @property
     def crossing(self) -> float:
-        """The share of the new slots that is filled from another rank or from the checkpoint."""
-        return sum(move.src != move.dst for move in self.moves) / self.new.slots.size
+        """`moved`, as a share of the new slots."""
+        return self.moved / self.new.slots.size
 
     @property
     def spare_needed(self) -> int:
@@ -78,6 +84,14 @@ class MovePlan(Drawn):
             for number in range(move.round, move.held_until + 1)
         )
         return max(held.values(), default=0)
+
+    def seconds(self, expert_bytes: int, link_gbps: float) -> float:
+        """A lower bound: the time that the busiest rank's link needs for what it sends, or for what it receives."""
+        bits = 8 * whole("expert_bytes", expert_bytes)
+        rate = 1e9 * read_real("link_gbps", link_gbps, 0.001, 10**6, "Gbit/s, like 200")
+        sent = Counter(move.src for move in self.moves if move.src not in (None, move.dst))
+        received = Counter(move.dst for move in self.moves if move.src != move.dst)
+        return max([*sent.values(), *received.values()], default=0) * bits / rate
 
     def records(self) -> list[Record]:
         """One row a move."""

@@ -7,8 +7,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from eeplan._values import whole
+from eeplan.experts._loads import shares
 from eeplan.experts._moves import MovePlan
-from eeplan.experts._placement import EMPTY, Floats, Placement, shares
+from eeplan.experts._placement import Placement
+from eeplan.experts._slots import EMPTY, Floats
 from eeplan.views._panels import Axis, Cell, Grid, Lanes, Row, Span, Tone, bars
 from eeplan.views._shown import draw
 from eeplan.views._text import plural
@@ -25,13 +27,13 @@ def _by_layer(values: NDArray[Any], across: str, scale: Axis, title: str = "") -
 def _rank_loads(placements: dict[str, Placement], loads: ArrayLike) -> Row:
     """Placements side by side, on one scale."""
     ratios: list[Floats] = []
+    checked = next(iter(placements.values()))._total(loads)  # Loads by slot are by the first one's slots.
     for placement in placements.values():
-        checked = placement._own(loads)
         ratios.append(placement.rank_loads(shares(checked)) * placement.ranks * checked.any(axis=1, keepdims=True))
     reach = max(0.1, *(float(np.abs(ratio[ratio > 0] - 1).max(initial=0)) for ratio in ratios))
     scale = Axis("load over the mean", 1 + reach, max(0, 1 - reach), "ratio")
     panels = [
-        _by_layer(ratio, "rank", scale, f"{name}hottest rank at {placement.balance(loads):.2f} times the mean")
+        _by_layer(ratio, "rank", scale, f"{name}hottest rank at {placement.balance(checked):.2f} times the mean")
         for (name, placement), ratio in zip(placements.items(), ratios, strict=True)
     ]
     return Row("Load on each rank", panels)
@@ -49,7 +51,7 @@ def of_placement(placement: Placement, loads: ArrayLike | None, layer: int) -> "
     counts = _by_layer(replicas, "expert", Axis("replicas", max(2, int(replicas.max())), 1, "number"))
     rows = [Row(f"Who holds which expert in layer {layer}", [held], key), Row("Replicas of each expert", [counts])]
     if loads is not None:
-        checked = placement._own(loads)
+        checked = placement._total(loads)
         ratio = shares(checked) * placement.experts * checked.any(axis=1, keepdims=True)
         scale = Axis("load over the mean", max(2.0, float(ratio.max())), 0.25, "log")
         rows += [Row("Load on each expert", [_by_layer(ratio, "expert", scale)]), _rank_loads({"": placement}, loads)]

@@ -1,22 +1,29 @@
-"""From loads to a placement: check the request, then balance across nodes and within them."""
+"""From loads to a placement: the request and its checks."""
 
 import math
-import numbers
-import reprlib
 from collections.abc import Iterable
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from eeplan._values import MAX_RANKS, Ints, instance, items, nearest, whole
+from eeplan._values import MAX_RANKS, instance, items, nearest, one_of, whole
 from eeplan.errors import PlanError
-from eeplan.experts._balance import align, solve
-from eeplan.experts._placement import EMPTY, Floats, Placement, read_loads, read_nodes, roster, shares, tally
+from eeplan.experts._arrange import Request, arrange
+from eeplan.experts._groups import can_share
+from eeplan.experts._loads import Window, read_loads
+from eeplan.experts._placement import Placement, read_nodes, read_real, roster
+from eeplan.experts._slots import EMPTY, moved
+from eeplan.experts._survival import LOSSES, greatest_loss, has_room, no_room
 
 MAX_SLOTS = 2**14  # In one layer, over all ranks.
 MAX_SLOTS_PER_RANK = 2**10
 MAX_TABLE = 2**24  # Ranks x experts.
-BATCH = 2**22  # Layers are balanced together while their scratch arrays stay below this many entries.
+
+
+class CapTooLow(PlanError):
+    """More slots must move than `max_moved` allows. `closest` moves only those."""
+
+    closest: Placement
 
 
 def min_ranks(experts: int, slots_per_rank: int, *, multiple_of: int = 1) -> int:
@@ -36,21 +43,67 @@ def place(
     nodes: int | Iterable[int] | None = None,
     groups: int = 1,
     balance: float = 1.02,
+    max_moved: float | None = None,
+    survive: str | None = None,
 ) -> Placement:
-    """Fill every slot so that `loads[layer, expert]` is spread evenly and few experts change rank.
+    """Fill every slot so that the load is spread evenly and few experts change rank.
+
+    `loads` is [layer, expert], or a window [sample, layer, expert] whose samples are each to be balanced. A layer
+    without load keeps its experts. Work on a layer stops once its hottest rank is within `balance` times the mean;
+    some loads allow no such placement, so read `Placement.balance` for what was reached.
 
     `leaving` and `dead` name ranks of `previous`; if more must go, the highest do. Those that stay are
     renumbered in order, and joiners come last. `nodes` is a count of equal nodes, or the node of each new
     rank. The experts form `groups` consecutive groups, each kept on one node if equal nodes can share the
-    groups evenly. Work on a layer stops once its hottest rank is within `balance` times the mean; some
-    loads allow no such placement, so read `Placement.balance` for what was reached.
+    groups evenly.
+
+    `max_moved` caps the share of all slots that is filled from another rank. With `survive` "rank" or "node", the
+    loss of any one leaves a copy of every expert. By default it is as for `previous`; "nothing" gives that up.
     """
-    checked = read_loads(loads)
-    layers, experts = checked.shape
-    ranks, width = (
-        whole("ranks", ranks, 1, MAX_RANKS),
-        whole("slots_per_rank", slots_per_rank, 1, MAX_SLOTS_PER_RANK),
-    )
+    checked = read_loads(loads) if previous is None else instance("previous", previous, Placement)._by_expert(loads)
+    _, layers, experts = checked.shape
+    ranks, width = check_size(experts, ranks, slots_per_rank)
+    if experts % whole("groups", groups, 1, experts):
+        fits = nearest(groups, (n for n in range(1, experts + 1) if experts % n == 0))
+        raise PlanError(f"groups={groups} does not divide {experts} experts", f"use {fits}", field="groups")
+    balance = read_real("balance", balance, 1, MAX_RANKS, "a ratio of loads, like 1.02")
+    share = None if max_moved is None else read_real("max_moved", max_moved, 0, 1, "a share of the slots, like 0.3")
+
+    dead = items("dead", dead, MAX_RANKS)
+    if previous is None:
+        if items("leaving", leaving, MAX_RANKS) or dead:
+            raise PlanError(
+                f"leaving={leaving!r} and dead={dead!r} name old ranks", "pass previous= too", field="leaving"
+            )
+        if share is not None:
+            raise PlanError(f"max_moved={share} has nothing to move from", "pass previous= too", field="max_moved")
+        old = np.full((layers, ranks, 1), EMPTY)
+    else:
+        _, staying = roster(previous.ranks, ranks, leaving, dead)
+        old = np.full((layers, ranks, previous.slots_per_rank), EMPTY)
+        old[:, : len(staying)] = previous.slots[:, staying]
+        nodes = _inherit(previous.nodes, staying, ranks) if nodes is None else nodes
+    nodes = read_nodes(nodes, ranks)
+
+    if survive is None:
+        survive = "nothing" if previous is None else previous.survive
+        if dead:  # The loss has come. Those that are left must serve, whether or not they can survive another.
+            survive = greatest_loss(survive, experts, nodes, width)
+    if not has_room(one_of("survive", survive, LOSSES), experts, nodes, width):
+        raise no_room(survive, experts, nodes, width)
+
+    request = Request(experts, width, nodes, groups if _keeps_groups(groups, nodes, survive) else 1, balance, survive)
+    budget = None if share is None else math.floor(share * layers * ranks * width + 1e-6)
+    placement = Placement(arrange(Window.of(checked).pooled(), old, request, budget), nodes, survive=survive)
+    if budget is not None and (moves := int(moved(placement.slots, old).sum())) > budget:
+        raise _cap_too_low(placement, moves, max_moved)
+    return placement
+
+
+def check_size(experts: int, ranks: int, slots_per_rank: int) -> tuple[int, int]:
+    """The last two, if they hold the experts."""
+    ranks = whole("ranks", ranks, 1, MAX_RANKS)
+    width = whole("slots_per_rank", slots_per_rank, 1, MAX_SLOTS_PER_RANK)
     if ranks * width < experts:
         raise PlanError(
             f"ranks={ranks} with slots_per_rank={width} cannot hold {experts} experts",
@@ -59,34 +112,24 @@ def place(
         )
     whole("ranks * slots_per_rank", ranks * width, 1, MAX_SLOTS)
     whole("ranks * experts", ranks * experts, 1, MAX_TABLE)
-    if experts % whole("groups", groups, 1, experts):
-        fits = nearest(groups, (n for n in range(1, experts + 1) if experts % n == 0))
-        raise PlanError(f"groups={groups} does not divide {experts} experts", f"use {fits}", field="groups")
-    if isinstance(balance, bool) or not isinstance(balance, numbers.Real) or not 1 <= balance <= MAX_RANKS:
-        raise PlanError(
-            f"balance={reprlib.repr(balance)} is not a ratio of loads", "use 1.0 or more, like 1.02", field="balance"
-        )
+    return ranks, width
 
-    if previous is None:
-        if items("leaving", leaving, MAX_RANKS) or items("dead", dead, MAX_RANKS):
-            raise PlanError(
-                f"leaving={leaving!r} and dead={dead!r} name old ranks", "pass previous= too", field="leaving"
-            )
-        old = np.full((layers, ranks, 1), EMPTY)
-    else:
-        instance("previous", previous, Placement)._own(checked)
-        _, staying = roster(previous.ranks, ranks, leaving, dead)
-        old = np.full((layers, ranks, previous.slots_per_rank), EMPTY)
-        old[:, : len(staying)] = previous.slots[:, staying]
-        nodes = _inherit(previous.nodes, staying, ranks) if nodes is None else nodes
-    nodes = read_nodes(nodes, ranks)
 
-    step = max(1, BATCH // (ranks * max(experts, width * width)))
-    parts = [
-        _by_node(shares(checked[at : at + step]), old[at : at + step], width, nodes, groups, float(balance))
-        for at in range(0, layers, step)
-    ]
-    return Placement(align(np.concatenate(parts), old), nodes)
+def _keeps_groups(groups: int, nodes: tuple[int, ...], survive: str) -> bool:
+    """A group that is on one node is lost with it, and so it is with a rank that is alone on its node."""
+    lost_with_node = survive == "node" or (survive == "rank" and len(set(nodes)) == len(nodes))
+    return can_share(groups, nodes) and not lost_with_node
+
+
+def _cap_too_low(closest: Placement, moves: int, max_moved: object) -> CapTooLow:
+    total = closest.slots.size
+    error = CapTooLow(
+        f"max_moved={max_moved} is too low: {moves:,} of {total:,} slots must be filled from another rank",
+        f"use {-(-moves * 1000 // total) / 1000} or more",
+        field="max_moved",
+    )
+    error.closest = closest
+    return error
 
 
 def _inherit(nodes: tuple[int, ...], staying: list[int], ranks: int) -> list[int]:
@@ -99,27 +142,3 @@ def _inherit(nodes: tuple[int, ...], staying: list[int], ranks: int) -> list[int
             field="nodes",
         )
     return [nodes[rank] for rank in staying]
-
-
-def _by_node(loads: Floats, old: Ints, width: int, nodes: tuple[int, ...], groups: int, balance: float) -> Ints:
-    """Place groups on nodes, then each node's experts on its ranks; or ignore nodes if they do not fit."""
-    sizes = np.unique(nodes, return_counts=True)[1]
-    count, (layers, experts) = len(sizes), loads.shape
-    if count == 1 or groups % count or sizes.min() != sizes.max():
-        return solve(loads, old, width, balance)
-    balance = math.sqrt(balance)  # The two levels' ratios multiply.
-    size, by_node = experts // groups, np.argsort(nodes, kind="stable")
-    before = old[:, by_node].reshape(layers * count, sizes[0], -1)
-
-    # A group was at home on a node that held most of its experts.
-    held = (tally(before, experts) > 0).reshape(layers, count, groups, size).sum(axis=3)
-    homes = np.where(2 * held > size, np.arange(groups), EMPTY)
-    homes = solve(loads.reshape(layers, groups, size).sum(axis=2), homes, groups // count, balance)
-
-    # Number each node's experts from 0, and treat the node as a layer of its own.
-    own = (np.sort(homes)[..., None] * size + np.arange(size)).reshape(layers * count, -1)
-    rows = np.arange(layers * count)[:, None]
-    local = np.full((layers * count, experts + 1), EMPTY)  # The last column translates an empty slot.
-    local[rows, own] = np.arange(own.shape[1])
-    inner = solve(loads[rows // count, own], local[rows[..., None], before], width, balance)
-    return np.asarray(own[rows[..., None], inner].reshape(layers, -1, width)[:, np.argsort(by_node)])

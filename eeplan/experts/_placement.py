@@ -1,70 +1,29 @@
-"""The placement value, and the inputs that both planners read: loads, nodes and who stays."""
+"""The placement value, and the inputs that both planners read: numbers, nodes and who stays."""
 
+import numbers
 import reprlib
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import attrs
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
-from eeplan._values import MAX_RANKS, Ints, Value, frozen, items, whole
+from eeplan._values import MAX_RANKS, Ints, Value, frozen, items, one_of, whole
 from eeplan.errors import PlanError
+from eeplan.experts._loads import Window, read_array, read_loads, sum_by_expert
+from eeplan.experts._slots import EMPTY, Floats, slot_loads, tally
+from eeplan.experts._survival import LOSSES, domains_of, survives
 from eeplan.views import Drawn, Record
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-Floats = NDArray[np.float64]
 
-EMPTY = -1
-
-
-def _array(name: str, value: Any, kinds: str, axes: tuple[str, ...], what: str) -> NDArray[Any]:
-    wanted = f"pass {what} shaped [{', '.join(axes)}]"
-    try:
-        array = np.asarray(value)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise PlanError(f"{name}={reprlib.repr(value)} is not an array", wanted, field=name) from error
-    if array.ndim != len(axes) or not array.size or array.dtype.kind not in kinds:
-        raise PlanError(f"{name}={reprlib.repr(value)} has shape {array.shape} of {array.dtype}", wanted, field=name)
-    return array
-
-
-def read_loads(value: ArrayLike) -> Floats:
-    """Checked `loads[layer, expert]`."""
-    loads = _array("loads", value, "iuf", ("layer", "expert"), "numbers").astype(np.float64, order="C")
-    bad = ~(np.isfinite(loads) & (loads >= 0))
-    if bad.any():
-        layer, expert = np.argwhere(bad)[0]
-        raise PlanError(
-            f"loads[{layer}, {expert}]={loads[layer, expert]}", "use a finite load, 0 or more", field="loads"
-        )
-    return loads
-
-
-def shares(loads: Floats) -> Floats:
-    """Each row scaled to sum to 1. A row with no load counts as even."""
-    top = loads.max(axis=1, keepdims=True)
-    scaled = np.divide(loads, top, out=np.ones_like(loads), where=top > 0)
-    return np.asarray(scaled / scaled.sum(axis=1, keepdims=True))
-
-
-def tally(slots: Ints, experts: int) -> Ints:
-    """How many of each row's slots hold each expert: [row, expert]."""
-    rows = len(slots)
-    keys = slots.reshape(rows, -1) + 1 + np.arange(rows)[:, None] * (experts + 1)
-    return np.bincount(keys.ravel(), minlength=rows * (experts + 1)).reshape(rows, -1)[:, 1:]
-
-
-def lookup(table: NDArray[Any], slots: Ints) -> NDArray[Any]:
-    """`table[row, expert]` for each of `slots[row, rank, slot]`, and 0 for an empty slot."""
-    return np.where(slots == EMPTY, 0, table[np.arange(len(slots))[:, None, None], slots])
-
-
-def slot_loads(loads: Floats, slots: Ints) -> Floats:
-    """The load of each slot, where replicas share their expert's load evenly."""
-    return lookup(loads / np.maximum(tally(slots, loads.shape[1]), 1), slots)
+def read_real(name: str, value: object, low: float, high: float, what: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or value < low or not value <= high:
+        raise PlanError(f"{name}={reprlib.repr(value)} is not a number from {low} to {high}", f"use {what}", field=name)
+    return float(value)
 
 
 def _wholes(name: str, values: Any, high: int) -> tuple[int, ...]:
@@ -96,7 +55,7 @@ def roster(before: int, after: int, leaving: Iterable[int], dead: Iterable[int])
 
 
 def _read_slots(value: ArrayLike) -> Ints:
-    slots = _array("slots", value, "iu", ("layer", "rank", "slot"), "expert numbers")
+    slots = read_array("slots", value, "iu", (3,), "pass expert numbers shaped [layer, rank, slot]")
     whole("ranks", slots.shape[1], 1, MAX_RANKS)
     low, high = int(slots.min()), int(slots.max())
     if low < EMPTY or not 0 <= high < slots[0].size:
@@ -121,7 +80,8 @@ def _read_own_nodes(nodes: int | Iterable[int] | None, placement: Any) -> tuple[
 class Placement(Value, Drawn):
     """`slots[layer, rank, slot]` is an expert, or -1 if empty; `nodes[rank]` is the rank's node.
 
-    Every layer holds every expert at least once.
+    Every layer holds every expert at least once. `survive` is the loss that it was placed for, which `place` keeps
+    to in its successors. That is a wish and no part of the value: it is neither compared nor stored.
     """
 
     slots: Ints = attrs.field(converter=_read_slots, eq=lambda a: (a.shape, a.tobytes()))
@@ -129,6 +89,15 @@ class Placement(Value, Drawn):
         default=None,
         converter=attrs.Converter(_read_own_nodes, takes_self=True),  # type: ignore[misc]
     )
+    survive: str = attrs.field(default="nothing", kw_only=True, eq=False)
+
+    def __attrs_post_init__(self) -> None:
+        if not self.survives(self.survive):
+            raise PlanError(
+                f"survive={self.survive!r}, but some expert is on only one {self.survive}",
+                "pass survive= to place instead",
+                field="survive",
+            )
 
     @property
     def layers(self) -> int:
@@ -151,15 +120,25 @@ class Placement(Value, Drawn):
         """How many slots hold each expert: [layer, expert]."""
         return tally(self.slots, self.experts)
 
+    def survives(self, loss: str) -> bool:
+        """Whether a copy of every expert is left after the loss of any one "rank", or any one "node"."""
+        domains = domains_of(one_of("survive", loss, LOSSES), self.nodes)
+        return domains is None or bool(survives(self.slots, self.experts, domains).all())
+
     def rank_loads(self, loads: ArrayLike) -> Floats:
-        """The load on each rank, [layer, rank], if replicas share their expert's load evenly."""
-        return np.asarray(slot_loads(self._own(loads), self.slots).sum(axis=2))
+        """The load on each rank, [layer, rank], if replicas share their expert's load evenly. A window is summed."""
+        return np.asarray(slot_loads(self._total(loads), self.slots).sum(axis=2))
 
     def balance(self, loads: ArrayLike) -> float:
-        """The hottest rank's load over the mean, in the worst layer that has any load. 1.0 is perfect."""
-        checked = self._own(loads)
-        busy = self.rank_loads(shares(checked))[checked.any(axis=1)]
-        return max(1.0, float(busy.max(initial=0)) * self.ranks)
+        """The hottest rank's load over the mean, in the worst layer. 1.0 is perfect.
+
+        For a window, a layer's figure is the mean over its samples.
+        """
+        return float(self.balance_by_layer(loads).max())
+
+    def balance_by_layer(self, loads: ArrayLike) -> Floats:
+        """`balance` of each layer. It is 1.0 in a layer without load."""
+        return Window.of(self._by_expert(loads)).balance(self.slots)
 
     def records(self, loads: ArrayLike | None = None) -> list[Record]:
         """One row a slot. Given `loads`, each row also has the slot's load."""
@@ -168,7 +147,7 @@ class Placement(Value, Drawn):
             for (layer, rank, slot), expert in np.ndenumerate(self.slots)
         ]
         if loads is not None:
-            for row, load in zip(rows, slot_loads(self._own(loads), self.slots).flat, strict=True):
+            for row, load in zip(rows, slot_loads(self._total(loads), self.slots).flat, strict=True):
                 row["load"] = float(load)
         return rows
 
@@ -178,13 +157,21 @@ class Placement(Value, Drawn):
 
         return of_placement(self, loads, layer)
 
-    def _own(self, loads: ArrayLike) -> Floats:
-        checked, shape = read_loads(loads), (self.layers, self.experts)
-        if checked.shape != shape:
-            raise PlanError(
-                f"loads has shape {checked.shape}", f"this placement's [layer, expert] is {shape}", field="loads"
-            )
-        return checked
+    def _by_expert(self, loads: ArrayLike) -> Floats:
+        """Checked loads as [sample, layer, expert]. With spare slots, a layer may give one a slot instead."""
+        checked = read_loads(loads)
+        if checked.shape[1:] == (self.layers, self.experts):
+            return checked
+        if checked.shape[1:] == (self.layers, self.slots[0].size):
+            return sum_by_expert(checked, self.slots)
+        raise PlanError(
+            f"loads has shape {np.shape(loads)}",
+            f"this placement's [layer, expert] is {self.layers, self.experts}",
+            field="loads",
+        )
+
+    def _total(self, loads: ArrayLike) -> Floats:
+        return np.asarray(self._by_expert(loads).sum(axis=0))
 
     def _headline(self) -> str:
         layers, ranks, slots = self.slots.shape

@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.experts import CASES, crossing, zipf_loads
 from eeplan import PlanError, experts
-from eeplan.experts import Placement, _place, place
+from eeplan.experts import Placement, _arrange, place
 
 LOADS = np.random.default_rng(0).lognormal(0, 0.7, (3, 32))
 
@@ -118,7 +118,7 @@ def test_groups_that_nodes_cannot_share_evenly_are_ignored(nodes):
 
 def test_batching_layers_changes_nothing(monkeypatch):
     together = place(LOADS, 6, 8, previous=place(LOADS, 4, 8))
-    monkeypatch.setattr(_place, "BATCH", 1)
+    monkeypatch.setattr(_arrange, "BATCH", 1)
     assert place(LOADS, 6, 8, previous=place(LOADS, 4, 8)) == together
 
 
@@ -170,6 +170,14 @@ OLD = place(LOADS, 4, 9, nodes=2)
         ({"balance": 0.9}, "balance=0.9"),
         ({"balance": float("nan")}, "balance=nan"),
         ({"balance": "1"}, "balance="),
+        ({"loads": np.ones((1, 1, 1, 1))}, "sample, layer, expert"),
+        ({"loads": [[[1, 1]], [[1, -1]]]}, r"loads\[1, 0, 1\]=-1"),
+        ({"survive": "host"}, "node, rank, nothing"),
+        ({"survive": True}, "survive=True"),
+        ({"max_moved": 0.1}, "previous="),
+        ({"previous": OLD, "max_moved": 30}, "like 0.3"),
+        ({"previous": OLD, "max_moved": float("nan")}, "max_moved=nan"),
+        ({"previous": OLD, "max_moved": 10**400}, "max_moved="),
         ({"nodes": 3}, "does not divide"),
         ({"nodes": [0, 1]}, "list 4"),
         ({"nodes": "abcd"}, "not a list"),

@@ -54,7 +54,7 @@ def test_the_flag_makes_it_vllms_default_policy(package, version):
 
 
 def test_the_part_does_the_same(package):
-    (patch,) = _experts_part.PATCHES
+    patch = _experts_part.PATCHES[0]
     patch.apply(sys.modules[patch.module])
     assert torch.equal(rebalance(package, LOADS, 288, 8, 4, 32), ours(LOADS, 288, 8, 4, 32))
 
@@ -111,15 +111,42 @@ def test_it_plans_in_vllms_policy_process(package, version, tmp_path, monkeypatc
     assert torch.equal(new, ours(LOADS, 288, 8, 4, 32, old))
 
 
-def test_loads_by_slot_are_not_taken_for_loads_by_expert():
-    old = ours(LOADS, 288, 1, 1, 32)
-    with pytest.raises(PlanError, match=r"\(4, 288\).*\(4, 256\)"):
-        ours(LOADS.gather(1, old), 288, 1, 1, 32, old)
+def test_loads_by_slot_are_summed_by_expert():
+    old = ours(LOADS.flip(1), 288, 1, 1, 32)
+    by_slot = (LOADS.double() / torch.tensor(placement(old).replicas)).gather(1, old)
+    new = placement(ours(by_slot, 288, 1, 1, 32, old))
+    assert new.experts == 256 and new.balance(LOADS) <= 1.02
+
+
+def test_the_environment_sets_the_limits(monkeypatch):
+    old = ours(LOADS.flip(1), 576, 1, 4, 32)
+    monkeypatch.setenv("EEPLAN_EXPERTS_MAX_MOVED", " 2% ")
+    assert 0 < (ours(LOADS, 576, 1, 4, 32, old) != old).float().mean() <= 0.02
+    monkeypatch.setenv("EEPLAN_EXPERTS_MAX_MOVED", "")
+    monkeypatch.setenv("EEPLAN_EXPERTS_SURVIVE", "Node")
+    assert Placement(ours(LOADS, 576, 8, 4, 32, old).reshape(4, 32, 18).numpy(), 4).survives("node")
+
+
+def test_limits_that_a_resize_cannot_meet_give_way_and_say_so(monkeypatch, caplog):
+    old = torch.nn.functional.pad(ours(LOADS, 288, 1, 1, 32), (0, 36), value=-1)
+    monkeypatch.setenv("EEPLAN_EXPERTS_MAX_MOVED", "0")
+    monkeypatch.setenv("EEPLAN_EXPERTS_SURVIVE", "rank")
+    new = ours(LOADS, 324, 1, 1, 36, old)
+    assert torch.equal(new[:, :288], old[:, :288]) and new.min() == 0
+    assert "the minimum is 15 slots a rank" in caplog.text and "use 0.112 or more" in caplog.text
+
+
+@pytest.mark.parametrize(("name", "value"), [("MAX_MOVED", "30"), ("MAX_MOVED", "nan"), ("SURVIVE", "host")])
+def test_a_bad_limit_is_refused_at_the_start(package, monkeypatch, name, value):
+    monkeypatch.setenv(f"EEPLAN_EXPERTS_{name}", value)
+    with pytest.raises(PlanError, match=f"EEPLAN_EXPERTS_{name}='{value}'"):
+        eplb.register()
+    assert package.EPLB_POLICIES["default"] is package.DefaultEplbPolicy
 
 
 def test_the_profile_run_has_no_load():
     start = (torch.arange(288) % 256).repeat(4, 1)
-    assert placement(ours(torch.zeros_like(LOADS), 288, 8, 4, 32, start)).experts == 256
+    assert torch.equal(ours(torch.zeros_like(LOADS), 288, 8, 4, 32, start), start)
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from eeexec.frameworks import InterfaceError, _plugin
+from eeplan.experts import Placement
 from tests import peers
 from tests.sglang import wheel
 
@@ -176,6 +177,14 @@ class TestExperts:
             after, _, _ = algorithm(self.loads(seed=1), 80, 10, None, 1, eplb.names.deepseek)
             changed[algorithm] = int((before != after).sum())
         assert 0 < changed[eplb.ours] < changed[eplb.theirs] / 4
+
+    def test_each_step_of_the_window_is_balanced_and_the_limits_hold(self, eplb, monkeypatch):
+        monkeypatch.setenv("EEPLAN_EXPERTS_SURVIVE", "node")
+        steps = np.random.default_rng(0).lognormal(4, 0.5, (2, 3, 64)).astype(np.int32)
+        buffer = torch.tensor(np.concatenate([steps] * 20 + [steps * 0] * 30))
+        expert_of, _, _ = eplb.ours(buffer, 128, 16, None, 2, eplb.names.deepseek)
+        placement = Placement(expert_of.reshape(3, 8, 16).numpy(), nodes=2)
+        assert placement.survives("node") and max(map(placement.balance, steps)) < 1.03
 
     def test_elastic_ep_keeps_sglangs_algorithm_and_says_so(self, eplb, caplog):
         manager = sglang("elastic_ep.elastic_ep").ElasticEPStateManager

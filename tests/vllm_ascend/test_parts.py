@@ -19,6 +19,7 @@ from eeexec.frameworks.vllm_ascend._table_policy import TablePolicy
 from eeplan import PlanError
 from eeplan.experts import Placement
 from tests import peers
+from tests.peers import source
 from tests.vllm_ascend import wheels
 
 pytestmark = pytest.mark.interface
@@ -30,6 +31,12 @@ MANAGERS = "vllm_ascend.device_allocator.sleep_mem_optimized"
 CONTROLLER = "vllm_ascend.worker.v2.eplb"
 STATE = "vllm_ascend.distributed.eplb.eplb_state"
 OWN_EPLB = "vllm_ascend.eplb.core.eplb_worker"
+WORKER_NEEDS = (
+    ("inspect", "signature"),
+    ("functools", "wraps"),
+    ("contextlib", "nullcontext"),
+    ("vllm_ascend.distributed.eplb.policy", "PreparedLoadStats"),
+)
 LOADS = np.random.default_rng(0).lognormal(0, 0.8, (3, 32))
 
 
@@ -148,13 +155,55 @@ def test_the_wheels_controller_and_state_get_our_policy(ascend, configured):
     state = object.__new__(sys.modules[STATE].AscendEplbState)
     vars(state).update(_configured_policy=None, parallel_config=parallel, policy=policy)
     assert type(state.create_policy()) is type(policy)
-    assert not state.uses_custom_load_stats  # So the loads come summed by expert, as in vLLM.
+    assert state.uses_custom_load_stats
 
     loads = torch.tensor(LOADS)
     old = (torch.arange(40) % 32).repeat(3, 1)
     stats = sys.modules["vllm.distributed.eplb.policy"].EplbStats(loads, 40, 1, 1, 8)
     new = pickle.loads(pickle.dumps(policy)).rebalance_experts(stats, old)
     assert torch.equal(new, DefaultEplbPolicy.rebalance_experts(loads, 40, 1, 1, 8, old)) and not torch.equal(new, old)
+
+
+@pytest.mark.parametrize(("configured", "groups_a_node"), [("stair", 4), ("default", 2)])
+def test_the_wheels_state_gathers_a_window_and_its_worker_gets_each_step_balanced(ascend, configured, groups_a_node):
+    if not ascend.has(STATE):
+        pytest.skip("this version has an EPLB of its own")
+    ascend.load("experts")
+    module = sys.modules[STATE]
+    module.all_reduce = lambda tensor, group: None
+    module.get_eplb_group = lambda: mock.Mock(device_group=mock.Mock(size=lambda: 4))
+    module._eplb_state.EplbStats = sys.modules["vllm.distributed.eplb.policy"].EplbStats
+    old = (torch.arange(40) % 32).repeat(3, 1)
+    workloads = np.array([LOADS, LOADS[:, ::-1]])
+    by_slot = (workloads * 1000 / np.bincount(old[0]))[..., old[0]]
+    model = SimpleNamespace(
+        expert_load_window=torch.tensor(by_slot.repeat(65, axis=0), dtype=torch.int32),
+        physical_to_logical_map=old,
+        model=SimpleNamespace(num_logical_experts=32, num_physical_experts=40, num_expert_groups=4),
+        communicator=SimpleNamespace(),
+        _last_committed_mean_ratios=np.full(3, np.nan),
+    )
+    state = object.__new__(module.AscendEplbState)
+    vars(state).update(
+        policy=module.create_eplb_policy(configured, None),
+        model_states={"model": model},
+        rearrange_event=mock.Mock(),
+        _rank_node_ids=np.array([0, 1, 0, 1]),
+        _physical_load_sample_slots=torch.arange(130),
+        _resolve_included_load_steps=lambda: torch.arange(130),
+    )
+    state.publish_async_load_stats(state.collect_global_load_stats())
+
+    scope = {name: getattr(importlib.import_module(home), name) for home, name in WORKER_NEEDS}
+    scope |= {"_PATCH_MARKER": "patched", "_EXPLICIT_TRANSFER_TARGET_ATTR": "target"}
+    names = "_wrap_async_rebalance", "_clear_transfer_target", "_has_explicit_sources"
+    wrap = source.definitions(ascend.root / "vllm_ascend/patch/platform/patch_eplb.py", names, scope)[names[0]]
+    new = wrap(lambda model_state, eplb_state, physical_to_logical_map_cpu, stream: None)(model, state, old, None)
+
+    by_node = new.view(3, 2, 2, 10).transpose(1, 2).reshape(6, 20)
+    assert max(len(set((node // 8).tolist())) for node in by_node) == groups_a_node
+    if configured == "stair":
+        assert max(map(Placement(new.view(3, 4, 10).numpy()).balance, workloads)) < 1.04
 
 
 @pytest.mark.filterwarnings("ignore:__array__ implementation")  # the wheel's

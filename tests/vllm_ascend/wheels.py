@@ -26,7 +26,7 @@ REAL = (
     "vllm_ascend.device.hardware_profile",
     "vllm_ascend.device_allocator.sleep_mem_optimized",
     "vllm_ascend.distributed.eplb.eplb_state",
-    "vllm_ascend.distributed.eplb.policy.factory",
+    "vllm_ascend.distributed.eplb.policy",
     "vllm_ascend.eplb.core",
     "vllm_ascend.platform",
     "vllm_ascend.quantization.quant_type",

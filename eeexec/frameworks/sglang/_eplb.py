@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from eeexec.frameworks import _placing
 from eeexec.frameworks._interface import need, unknown
 from eeexec.frameworks._plugin import replace_everywhere
 from eeplan import experts
@@ -43,27 +44,23 @@ def install(expert_location: ModuleType) -> None:
             log.warning("eeplan leaves the EPLB algorithm %s to SGLang", algorithm.name)
             sizes = (num_physical_experts, num_local_physical_experts, num_groups, num_nodes)
             return theirs(tokens_per_expert, *sizes, algorithm)
-        loads = tokens_per_expert.cpu().double().sum(dim=0).numpy()
+        loads = tokens_per_expert.cpu().double().numpy()  # [step, layer, expert]
         ranks = num_physical_experts // num_local_physical_experts
         previous = None
         if (metadata := get_metadata()) is not None:  # There is none yet with --init-expert-location.
             in_use = metadata.physical_to_logical_map_cpu.numpy()
             previous = experts.Placement(in_use.reshape(len(in_use), -1, num_local_physical_experts))
-        by_node = _KEEPS_GROUPS[algorithm.name] and ranks % num_nodes == 0
-        placement = experts.place(
-            loads,
-            ranks,
-            num_local_physical_experts,
-            previous=previous,
-            nodes=num_nodes if by_node else 1,
-            groups=num_groups if by_node and num_groups else 1,
-        )
-        log.info("eeplan placed the experts; the busiest rank gets %.3f times the mean load", placement.balance(loads))
+        nodes = num_nodes if ranks % num_nodes == 0 else 1
+        groups = num_groups if num_groups and _KEEPS_GROUPS[algorithm.name] else 1
+        placement = _placing.place(loads, ranks, num_local_physical_experts, previous, nodes, groups)
+        balance = placement.balance(loads.sum(axis=0))
+        log.info("eeplan placed the experts; the busiest rank gets %.3f times the mean load", balance)
         return _maps(placement)
 
     arguments = list(inspect.signature(theirs).parameters)
     if arguments != list(inspect.signature(rebalance_experts).parameters):
         raise unknown("sglang", f"rebalance_experts takes {', '.join(arguments)}")
+    _placing.limits()
     replace_everywhere(module, "rebalance_experts", rebalance_experts)
 
 

@@ -11,4 +11,13 @@ def _register(policies: ModuleType) -> None:
     register()
 
 
-PATCHES = (Patch("vllm.distributed.eplb.policy", "vLLM's default EPLB policy", _register),)
+def _pass_window(state: ModuleType) -> None:
+    from eeexec.frameworks.vllm import _load_window
+
+    _load_window.install(state)
+
+
+PATCHES = (
+    Patch("vllm.distributed.eplb.policy", "vLLM's default EPLB policy", _register),
+    Patch("vllm.distributed.eplb.eplb_state", "the summed loads that vLLM 0.35 gives its policy", _pass_window),
+)

@@ -5,10 +5,12 @@
 
 import dataclasses
 import inspect
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
+from eeexec.frameworks import _placing
 from eeexec.frameworks._interface import need, unknown
 from eeplan import PlanError, experts
 from eeplan._values import instance, whole
@@ -32,28 +34,38 @@ class DefaultEplbPolicy:
         num_ranks: int,
         old_global_expert_indices: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """`[layer, physical slot]` -> expert, for the loads `weight[layer, expert]`.
+        """`[layer, physical slot]` -> expert, for the loads `weight[layer, expert]` or a window of them.
 
         The old map is wider than the new one when vLLM shrinks, and holds -1 for joiners when it grows.
         """
-        loads = instance("weight", weight, torch.Tensor).detach().cpu().double().numpy()
-        slots, rest = divmod(whole("num_replicas", num_replicas, 1), whole("num_ranks", num_ranks, 1))
-        if rest:
+        return rebalance(weight, num_replicas, num_groups, num_nodes, num_ranks, old_global_expert_indices)
+
+
+def rebalance(
+    weight: torch.Tensor,
+    num_replicas: int,
+    num_groups: int,
+    nodes: int | Iterable[int],
+    num_ranks: int,
+    old_map: torch.Tensor | None,
+) -> torch.Tensor:
+    loads = instance("weight", weight, torch.Tensor).detach().cpu().double().numpy()
+    slots, rest = divmod(whole("num_replicas", num_replicas, 1), whole("num_ranks", num_ranks, 1))
+    if rest:
+        raise PlanError(
+            f"num_replicas={num_replicas} does not fill {num_ranks} ranks", "use a multiple", field="num_replicas"
+        )
+    previous = None
+    if old_map is not None:
+        old = instance("old_global_expert_indices", old_map, torch.Tensor).cpu()
+        if old.ndim != 2 or not old.numel() or old.shape[1] % slots:
             raise PlanError(
-                f"num_replicas={num_replicas} does not fill {num_ranks} ranks", "use a multiple", field="num_replicas"
+                f"old_global_expert_indices has shape {tuple(old.shape)}",
+                f"pass [layers, ranks x {slots}]",
+                field="old_global_expert_indices",
             )
-        previous = None
-        if old_global_expert_indices is not None:
-            old = instance("old_global_expert_indices", old_global_expert_indices, torch.Tensor).cpu()
-            if old.ndim != 2 or not old.numel() or old.shape[1] % slots:
-                raise PlanError(
-                    f"old_global_expert_indices has shape {tuple(old.shape)}",
-                    f"pass [layers, ranks x {slots}]",
-                    field="old_global_expert_indices",
-                )
-            previous = experts.Placement(old.reshape(len(old), -1, slots).numpy())
-        placement = experts.place(loads, num_ranks, slots, previous=previous, nodes=num_nodes, groups=num_groups)
-        return torch.tensor(placement.slots).flatten(1)
+        previous = experts.Placement(old.reshape(len(old), -1, slots).numpy())
+    return torch.tensor(_placing.place(loads, num_ranks, slots, previous, nodes, num_groups).slots).flatten(1)
 
 
 class StatsPolicy:
@@ -64,7 +76,7 @@ class StatsPolicy:
 
     def rebalance_experts(self, stats: Any, old_global_expert_indices: torch.Tensor | None = None) -> torch.Tensor:
         return DefaultEplbPolicy.rebalance_experts(
-            weight=stats.global_expert_load_window,  # vLLM has already summed it over steps and replicas.
+            weight=stats.global_expert_load_window,  # By expert: the sum, or what `_load_window` put there.
             num_replicas=stats.num_replicas,
             num_groups=stats.num_groups,
             num_nodes=stats.num_nodes,
@@ -112,6 +124,7 @@ def register() -> None:
     table = need("vllm", f"{_PACKAGE}:EPLB_POLICIES")
     if "default" not in table:
         raise unknown("vllm", "EPLB_POLICIES has no 'default'")
+    _placing.limits()
     table["default"] = fitting_policy()
 
 

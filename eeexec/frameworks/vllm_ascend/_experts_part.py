@@ -1,6 +1,6 @@
 """The part `experts`: our placement as vllm-ascend's EPLB policy, whichever policy is configured.
 
-0.35 builds on vLLM's EPLB and takes vLLM's kind of policy. 0.23 has an EPLB of its own.
+0.35 builds on vLLM's EPLB. 0.23 has an EPLB of its own.
 """
 
 from types import ModuleType
@@ -13,22 +13,28 @@ _ASCEND = "vllm-ascend"
 
 
 def _replace_factory_function(factory: ModuleType) -> None:
+    from eeexec.frameworks import _placing
     from eeexec.frameworks.vllm.eplb import fitting_policy
+    from eeexec.frameworks.vllm_ascend._window_policy import PREPARED, WindowPolicy
 
     need(_ASCEND, f"{factory.__name__}:create_eplb_policy", "policy")
-    ours = fitting_policy()
+    need(_ASCEND, PREPARED, "values", "sample_counts")
+    fitting_policy()  # vLLM calls the policy too, and this refuses an interface of its that we do not know.
+    _placing.limits()
 
-    def create_eplb_policy(*args: Any, **kwargs: Any) -> Any:
-        return ours()
+    def create_eplb_policy(policy: str, *args: Any, **kwargs: Any) -> WindowPolicy:
+        return WindowPolicy(keeps_groups=policy != "stair")  # As the policy that it replaces.
 
     replace_everywhere(factory, "create_eplb_policy", create_eplb_policy)
 
 
 def _replace_factory_method(factory: ModuleType) -> None:
+    from eeexec.frameworks import _placing
     from eeexec.frameworks.vllm_ascend._table_policy import TablePolicy
 
     need(_ASCEND, f"{factory.__name__}:PolicyFactory.generate_policy", "policy_type")
     need(_ASCEND, f"{factory.__name__}:EplbPolicy.rebalance_experts", "current_expert_table", "expert_workload")
+    _placing.limits()
     factory.PolicyFactory.generate_policy = staticmethod(lambda policy_type: TablePolicy())
 
 

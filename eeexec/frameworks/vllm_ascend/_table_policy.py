@@ -3,7 +3,9 @@
 import numpy as np
 import torch
 
+from eeexec.frameworks import _placing
 from eeplan import PlanError, experts
+from eeplan.experts._loads import sum_by_expert
 
 
 class TablePolicy:
@@ -18,18 +20,12 @@ class TablePolicy:
         """
         old = experts.Placement(np.asarray(current_expert_table))
         by_slot = np.asarray(expert_workload, dtype=np.float64)
-        if by_slot.ndim == 4:
-            by_slot = by_slot.sum(axis=0)
-        if by_slot.shape != old.slots.shape:
+        if by_slot.shape[-3:] != old.slots.shape:
             raise PlanError(
                 f"expert_workload has shape {by_slot.shape}",
                 f"pass one load a slot, {old.slots.shape}",
                 field="expert_workload",
             )
-
-        layer, rank, slot = np.nonzero(old.slots >= 0)
-        by_expert = np.zeros((old.layers, old.experts))
-        np.add.at(by_expert, (layer, old.slots[layer, rank, slot]), by_slot[layer, rank, slot])
-
-        new = experts.place(by_expert, old.ranks, old.slots_per_rank, previous=old)
+        window = sum_by_expert(by_slot.reshape(-1, old.layers, old.slots[0].size), old.slots)
+        new = _placing.place(window, old.ranks, old.slots_per_rank, old)
         return int(new != old), list(range(old.layers)), torch.tensor(new.slots)

@@ -166,6 +166,14 @@ def test_a_checkpoints_own_spelling_has_the_cache_that_transformers_makes_of_it(
     assert published.groups and Layout().cache_bytes(published, 100) == Layout().cache_bytes(saved, 100)
 
 
+def test_a_key_that_is_left_out_has_its_familys_default_and_a_null_has_not():
+    text = {"model_type": "gemma3_text", "num_hidden_layers": 48, "hidden_size": 3840, "num_attention_heads": 16}
+    gemma3 = Model.from_hf_config({"model_type": "gemma3", "text_config": text})
+    assert caches(gemma3) == [("full", 8, 4, 1024), ("sliding", 40, 4, 1024)]
+    nulls = dict.fromkeys(("head_dim", "num_key_value_heads", "sliding_window"))
+    assert caches(Model.from_hf_config({"text_config": text | nulls})) == [("full", 48, 16, 960)]
+
+
 def test_draft_layers_have_the_kind_that_the_config_lists():
     types = ["full_attention"] * 4 + ["sliding_attention"]
     model = Model.from_hf_config(PLAIN | {"layer_types": types, "sliding_window": 8, "num_nextn_predict_layers": 1})

@@ -87,7 +87,7 @@ def recurrent(config: Config, layers: Sequence[int], *, dtype: str | None = None
     elif key_size := config.number("mamba_d_state", "ssm_state_size", "state_size", default=0):
         if key_heads := config.number("mamba_n_groups", "n_groups", default=0):  # Mamba 2
             heads = config.number("mamba_n_heads", "mamba_num_heads", "num_heads")
-            size = config.number("mamba_d_head", "mamba_head_dim", "head_dim")
+            size = config.number("mamba_d_head", "mamba_head_dim", default=0) or config.number("head_dim")
         elif config.family in ("mamba", "falcon_mamba", "jamba", "zamba"):  # Mamba 1 shards by channel.
             heads = config.hidden_size() * config.number("mamba_expand", "expand")
             size = 1

@@ -13,6 +13,7 @@ from typing import Any
 from eeplan._values import instance, items, whole
 from eeplan.errors import PlanError
 from eeplan.model._cells import Cells
+from eeplan.model._defaults import defaults
 from eeplan.model._model import MAX_LAYERS
 
 _SHAPES_THE_CACHE = re.compile(
@@ -38,8 +39,8 @@ def _text_model(config: Mapping[str, Any]) -> dict[str, Any]:
     values = dict(config)
     for key in ("thinker_config", "text_config", "llm_config", "language_config"):
         if isinstance(inner := values.get(key), Mapping):
-            values = {name: values.get(name) for name in ("dtype", "torch_dtype", "model_type", "mtp_config")}
-            values.update((name, value) for name, value in inner.items() if value is not None)
+            inherited = ("dtype", "torch_dtype", "model_type", "mtp_config")
+            values = {**inner} | {name: values.get(name) for name in inherited if inner.get(name) is None}
     for key in ("attn_config", "ffn_config"):
         if isinstance(inner := values.get(key), Mapping):
             values = {**inner, **values}
@@ -55,8 +56,10 @@ class Config:
     def __init__(self, config: Mapping[str, Any], dtype: str | None, indexer_dtype: str | None) -> None:
         self.values = _text_model(config)
         self._unread = {key for key, value in self.values.items() if value}
+        self._defaults: dict[str, Any] = {}
         self.name = str(self.get("model_type") or ("longcat_flash" if self.get("zero_expert_num") else "model"))
         self.family = self.name.removesuffix("_text")
+        self._defaults = defaults(self.family)
         blocks = self.values.get("layers_block_type")
         depth = self.number(*_LAYERS, default=len(blocks) if isinstance(blocks, list) else None)
         if self.family == "longcat_flash":  # Its num_hidden_layers, if it has one, counts attention blocks.
@@ -69,8 +72,13 @@ class Config:
 
     def get(self, *keys: str) -> Any:
         """The value of the first of `keys` that has one."""
+        return self._find(keys)[1]
+
+    def _find(self, keys: tuple[str, ...]) -> tuple[str, Any]:
+        """The family's default counts only if all of `keys` are left out. A null asks for the usual meaning."""
         self._unread.difference_update(keys)
-        return next((self.values[key] for key in keys if self.values.get(key) is not None), None)
+        source = self._defaults if self.values.keys().isdisjoint(keys) else self.values
+        return next(((key, source[key]) for key in keys if source.get(key) is not None), (keys[0], None))
 
     def ignore(self, *keys: str) -> None:
         """These look as if they shaped the cache, and do not."""
@@ -80,10 +88,9 @@ class Config:
         return sorted(key for key in map(str, self._unread) if _SHAPES_THE_CACHE.match(key))
 
     def number(self, *keys: str, default: int | None = None, least: int = 1) -> int:
-        self.ignore(*keys)
-        for key in keys:
-            if self.values.get(key) is not None:
-                return whole(key, self.values[key], 0 if default == 0 else least)
+        key, value = self._find(keys)
+        if value is not None:
+            return whole(key, value, 0 if default == 0 else least)
         if default is None:
             others = f" (or {', '.join(keys[1:])})" if keys[1:] else ""
             whose = f" of {self.name}" if self.get("model_type") else ""
@@ -97,9 +104,9 @@ class Config:
 
     def per_layer(self, *keys: str) -> tuple[Any, ...] | None:
         """An entry for each main layer, and then for each draft layer if the config lists those too."""
-        if (values := self.get(*keys)) is None:
+        key, values = self._find(keys)
+        if values is None:
             return None
-        key = next(key for key in keys if self.values.get(key) is values)
         entries = tuple(values) if isinstance(values, str) else items(key, values, MAX_LAYERS)
         if len(entries) < self.depth or not all(isinstance(entry, str | int) for entry in entries):
             raise PlanError(

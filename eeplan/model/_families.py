@@ -51,17 +51,16 @@ def _compression_ratios(config: Config) -> list[tuple[int, bool]]:
     """For each layer of DeepSeek-V4: its tokens to a compressed cell or else 0, and whether it has an indexer."""
     sparse, heavy = "compressed_sparse_attention", "heavily_compressed_attention"
     config = config.unnesting("compress_rates", compress_rate_csa=sparse, compress_rate_hca=heavy)
-    by_type = {
+    by_type: dict[object, tuple[int, bool]] = {
         "sliding_attention": (0, False),
         sparse: (config.number("compress_rate_csa", default=4), True),
         heavy: (config.number("compress_rate_hca", default=128), False),
     }
-    by_ratio = {0: by_type["sliding_attention"], 4: by_type[sparse], 128: by_type[heavy]}
-    known: dict[object, tuple[int, bool]] = {**by_type, **by_ratio}
+    known = by_type | {0: by_type["sliding_attention"], 4: by_type[sparse], 128: by_type[heavy]}
     entries = config.per_layer("layer_types", "compress_ratios")
     if entries is None or not known.keys() >= set(entries):
         raise Unmodelled("compress_ratios that are missing, or other than DeepSeek-V4's 0, 4 and 128")
-    return [known[entry] for entry in entries] + [by_ratio[0]] * config.drafts
+    return [known[entry] for entry in entries] + [known[0]] * config.drafts
 
 
 def _deepseek_v4(config: Config) -> Groups:
@@ -395,7 +394,7 @@ READERS: dict[str, Reader] = {
     **dict.fromkeys(("gemma4", "gemma4_unified", "diffusion_gemma"), _gemma4),
     "glm5_next": _glm5_next,
     "hrm": _hrm,
-    "hy_v4": _hy_v4,
+    **dict.fromkeys(("hy_v4", "hy_v4_vl"), _hy_v4),
     **dict.fromkeys(("inkling", "inkling_model", "inkling_mm_model"), _inkling),
     **dict.fromkeys(("inkling2", "inkling2_model", "inkling2_loop"), _inkling),
     "kimi_linear": _kimi_linear,

@@ -65,7 +65,7 @@ def _layer_types(config: Config) -> Sequence[Any]:
         return full_every(config, period, "linear_attention")
     if period := config.number("attn_layer_period", default=0):
         return full_every(config, period, "linear_attention", config.number("attn_layer_offset", default=0))
-    if config.family in ("mamba", "mamba2", "falcon_mamba", "bamba"):
+    if config.family in ("mamba", "mamba2", "falcon_mamba", "bamba", "granitemoehybrid"):
         return pattern(config, config.numbers("attn_layer_indices"), "full_attention", "linear_attention")
     if config.get("attention_chunk_size"):
         if config.get("no_rope_layers"):

@@ -68,6 +68,8 @@ class CacheGroup:
     def __attrs_post_init__(self) -> None:
         instance("name", self.name, str)
         one_of("kind", self.kind, KINDS)
+        if self.follows is not None:
+            instance("follows", self.follows, str)
         if not self.layers or not self.parts:
             raise PlanError(f"cache group {self.name!r} is empty", "give it at least one layer and one part")
         if (self.kind in WINDOWED) != (self.window > 0):

@@ -7,6 +7,7 @@ routing needs data run small.
 import importlib
 import math
 import re
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -14,8 +15,10 @@ import torch
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.models.auto import modeling_auto as auto
+from transformers.models.auto.configuration_auto import model_type_to_module_name
 
 from eeplan import Layout, Model, PlanError, kv
+from tests import peers
 from tests.models import oracle
 
 TOKENS = 11
@@ -24,9 +27,10 @@ CLASSES = (
     | auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
     | auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 )
-FAMILIES = sorted(CLASSES)
+FAMILIES = sorted({*CLASSES, "audioflamingo3", "canary", "cohere_asr", "glm_image"})  # Those four are served too.
 CROSS_ATTENTION = [
-    "bart", "bigbird_pegasus", "blenderbot", "blenderbot-small", "blt", "florence2", "marian", "mbart", "mllama",
+    "bart", "bigbird_pegasus", "blenderbot", "blenderbot-small", "blt", "canary", "cohere_asr",
+    "florence2", "marian", "mbart", "mllama",
     "musicgen", "musicgen_melody", "mvp", "pegasus", "pix2struct", "plbart", "pp_formulanet", "prophetnet", "t5gemma2",
     "trocr", "udop", "vision-encoder-decoder", "whisper",
 ]  # fmt: skip
@@ -50,6 +54,7 @@ NEEDED = {
     "deepseek_v2": {"num_experts_per_tok": 2, "moe_intermediate_size": 64},
     "glm4v_text": {"rope_parameters": ROPE | {"mrope_section": [16, 24, 24]}},
     "glm4v_moe_text": {"head_dim": 64, "rope_parameters": ROPE | {"mrope_section": [8, 12, 12]}},
+    "glm_image_text": {"rope_parameters": ROPE | {"mrope_section": [16, 24, 24]}},
     "jetmoe": {"num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 64, "vocab_size": 128},
     "qwen3_omni_moe_text": {"head_dim": 128},
     "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
@@ -108,10 +113,70 @@ def test_the_refused_families_and_the_count_in_the_docs():
     assert (read, total) == (len(READ), len(FAMILIES))
 
 
+def served_architectures():
+    registry = (peers.wheel("vllm", "0.35.0") / "vllm/model_executor/models/registry.py").read_text()
+    names = set(re.findall(r'^    "(\w+)": ', registry.partition("_PREVIOUSLY_SUPPORTED_MODELS")[0], re.M))
+    for path in (peers.wheel("sglang", "1.0.1") / "sglang/srt/models").rglob("*.py"):
+        for entry in re.findall(r"^EntryClass = (\[.*?\]|\w+)", path.read_text(), re.M | re.S):
+            names.update(re.findall(r"\w+", entry))
+    return names
+
+
+@pytest.mark.opt_in
+def test_what_the_frameworks_serve_is_swept_and_not_refused_as_unserved():
+    generates = re.compile(r"^class (\w+(?:ForCausalLM|ForConditionalGeneration|LMHeadModel))\(", re.M)
+    architectures = served_architectures()
+    paths = Path(transformers.__file__).parent.glob("models/*/modeling_*.py")
+    served = {path.parent.name for path in paths if architectures.intersection(generates.findall(path.read_text()))}
+    assert len(served) > 100
+    assert served - {model_type_to_module_name(family) for family in FAMILIES if family not in NOT_SERVED} == set()
+
+
+def text_config(config):
+    return getattr(config, "thinker_config", config).get_text_config(decoder=True)
+
+
+def main_caches(config):
+    """Those of the main layers, or None if the config is refused."""
+    try:
+        model = Model.from_hf_config(config)
+    except PlanError:
+        return None
+    if model.unmodelled:
+        return None
+    return Counter(
+        (layer, group.kind, group.window, group.tokens_per_cell, group.heads, group.parts)
+        for group in model.groups
+        for layer in group.layers
+        if layer < model.layers
+    )
+
+
+@pytest.mark.opt_in
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("family", READ)
+def test_a_key_that_is_left_out_means_what_it_does_in_transformers(family):
+    kind = type(text_config(default_config(family)))
+    whole = kind().to_dict()
+    sizes = {key: whole[key] for key in ("model_type", "num_hidden_layers", "num_attention_heads") if key in whole}
+    if "hidden_size" in whole:  # so that a head's size does not follow from it by chance
+        sizes["hidden_size"] = 3 * whole["hidden_size"]
+    try:
+        whole = kind.from_dict(dict(sizes)).to_dict()
+    except Exception:  # Its sizes are tied to each other.
+        sizes = {key: whole[key] for key in sizes}
+    right = main_caches(whole)
+    assert main_caches(sizes) in (None, right)
+    for key in whole.keys() - {"model_type"}:
+        partial = {name: value for name, value in whole.items() if name != key}
+        if (ours := main_caches(partial)) not in (None, right):
+            assert main_caches(kind.from_dict(partial).to_dict()) in (ours, None), key
+
+
 def runnable(family):
     """The family's config, and its text model."""
     config = default_config(family)
-    text = getattr(config, "thinker_config", config).get_text_config(decoder=True)
+    text = text_config(config)
     for key, value in NEEDED.get(text.model_type, {}).items():
         setattr(text, key, value)
     if getattr(text, "is_decoder", None) is False:

@@ -37,6 +37,13 @@ def mla(folder):
     return _save(folder, "deepseek_v3", 0, attention | latent)
 
 
+def windows(folder):
+    """Gemma 3, with a window of 24 tokens in three of its four layers."""
+    attention = {"num_hidden_layers": 4, "num_key_value_heads": 2, "head_dim": 64, "sliding_window": 24}
+    types = ["sliding_attention", "full_attention", "sliding_attention", "sliding_attention"]
+    return _save(folder, "gemma3_text", 0, attention | {"layer_types": types})
+
+
 def wide(folder):
     """48 KiB of cache for each token, and little else to compute, so that a transfer shows beside a CPU's prefill."""
     attention = {"num_hidden_layers": 6, "num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 128}

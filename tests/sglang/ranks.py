@@ -69,15 +69,19 @@ class Rank:
         )
         pools = importlib.import_module("sglang.srt.mem_cache.memory_pool")
         self.pool = pool = object.__new__(pools.MLATokenToKVPool if mla else pools.MHATokenToKVPool)
-        vars(pool).update(size=TOKENS, page_size=page, layer_num=LAYERS, dtype=dtype)
-        vars(pool).update(kv_cache_layout="nhd", k_scale_buffer=None)
+        vars(pool).update(size=TOKENS, page_size=page, model_layer_ids=range(LAYERS), dtype=dtype)
+        vars(pool).update(kv_cache_layout="nhd", k_scale_buffer=None, kv_scale_buffer=None)
         shape = (1 if mla else 2, LAYERS, TOKENS + page, 1 if mla else max(HEADS // tp, 1), SIZE)
         self.cells = torch.rand(shape).to(dtype)  # part, layer, slot, head, element
         pool.kv_buffer = pool.k_buffer = list(self.cells[0])
         pool.v_buffer = list(self.cells[-1])
+        layers = self.cells.flatten(0, 1)
         self.aux = [torch.randint(100, (4, 16), dtype=torch.int32), torch.rand(4, 3)]
         self.kv_args = SimpleNamespace(
-            state_types=[],
+            kv_data_ptrs=[layer.data_ptr() for layer in layers],
+            kv_data_lens=[layer.nbytes for layer in layers],
+            kv_item_lens=[layer[:page].nbytes for layer in layers],
+            **{name: [] for name in ("state_types", "state_data_ptrs", "state_data_lens", "state_item_lens")},
             aux_data_ptrs=[buffer.data_ptr() for buffer in self.aux],
             aux_item_lens=[buffer[0].nbytes for buffer in self.aux],
         )

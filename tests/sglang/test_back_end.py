@@ -262,15 +262,25 @@ def test_weights_are_known_by_their_content_or_by_a_given_name(servers, tmp_path
         ("settings", "attn_dcp_size", 2, "--dcp-size"),
         ("settings", "disaggregation_decode_allocation_policy", "prefill_complete", "allocation-policy"),
         ("queue", "draft_token_to_kv_pool", object(), "a draft model's cache"),
-        ("kv_args", "state_types", [SimpleNamespace(value="mamba")], "a model with mamba state"),
+        ("kv_args", "kv_item_lens", [128] * 4, "pages buffers of 128 bytes to a page"),
         ("pool", "kv_cache_layout", "vectorized_5d", "the cache layout vectorized_5d"),
-        ("pool", "k_scale_buffer", [], "scales for each token"),
     ],
 )
 def test_what_it_cannot_carry_is_refused_at_start_up(servers, where, field, value, name):
     rank = Rank(servers.registry)
     setattr(getattr(rank, where), field, value)
     with pytest.raises(ExecError, match=f"does not support .*{name}"):
+        servers.start("prefill", rank)
+
+
+@pytest.mark.parametrize(("table", "offset"), [("dsa", 4), ("swa", 0)], ids=["not read", "read with another table"])
+def test_a_buffer_that_sglang_would_send_and_we_would_not_is_refused(servers, table, offset):
+    rank = Rank(servers.registry)
+    theirs = rank.kv_args
+    theirs.state_types = [SimpleNamespace(value=table)]
+    theirs.state_data_ptrs = [[address + offset for address in theirs.kv_data_ptrs]]
+    theirs.state_data_lens, theirs.state_item_lens = [theirs.kv_data_lens], [theirs.kv_item_lens]
+    with pytest.raises(ExecError, match=f"does not support this model's {table} buffers"):
         servers.start("prefill", rank)
 
 

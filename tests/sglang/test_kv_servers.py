@@ -195,6 +195,17 @@ def test_mla_from_two_replicas(folder, start):
     assert_nothing_is_held(prefill, decode)
 
 
+def test_windows_to_smaller_pages_and_a_prefix_cache(folder, start):
+    model = models.windows(folder / "windows")
+    single = start(Server, model=model)
+    prefill = start(Prefill, *PREFILL, "--tp=2", parts="kv", ranks=2, model=model)
+    decode = start(Decode, *DECODE, parts="kv", model=model)
+    assert_same_tokens(single, prefill, decode, [prompt(length) for length in LENGTHS])
+    assert_same_tokens(single, prefill, decode, [prompt(length) + prompt(21) for length in LENGTHS])
+    assert "SWAKVPool" in decode.log.read_text()
+    assert_nothing_is_held(prefill, decode)
+
+
 def test_an_unsupported_setting_stops_the_server(start):
     server = start(Decode, parts="kv", environment={"SGLANG_DISAGG_STAGING_BUFFER": "1"})
     assert server.process.wait(900) != 0

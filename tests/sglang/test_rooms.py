@@ -12,14 +12,28 @@ from eeplan.kv.rooms import _messages
 from eeplan.kv.rooms._decode import DecodeRoom
 from eeplan.kv.rooms._effects import Cancel, Failure, Receive, Send, Status, Tell, WriteAux
 from eeplan.kv.rooms._messages import Abort, Open, Prompt
-from eeplan.kv.rooms._pair import Instance
+from eeplan.kv.rooms._pair import PAGES, Instance
 from eeplan.kv.rooms._prefill import PrefillRoom
+
+KINDS = {PAGES: "full", "swa": "full", "mamba": "state", "ring": "state"}
+WINDOW = 10
 
 
 def instance(heads=4, *, tp=1, pp=1, page=4, weights="a"):
     model = Model(3, [CacheGroup("attention", range(3), heads, [Part("key", 8)])])
     layout = Layout(tp=tp, pp=pp, block_size=page, convention="sglang")
     return Instance(model=model, layout=layout, terms={"weights": weights})
+
+
+def hybrid(tables, *, tp=1, pp=1, page=4):
+    """A layer for each of `tables`. Only "ring" is replicated, and it has an entry only for an odd length."""
+    groups = [
+        CacheGroup(table, [n], 1 if table == "ring" else 2, [Part("key", 8)], kind=KINDS[table])
+        for n, table in enumerate(tables)
+    ]
+    layout = Layout(tp=tp, pp=pp, block_size=page, convention="sglang")
+    others = {table: table for table in tables if table != PAGES}
+    return Instance(model=Model(len(groups), groups), layout=layout, terms={}, tables=others)
 
 
 def prompt(length, token=1):
@@ -71,6 +85,16 @@ class Request:
         size = self.rooms[who].instance.layout.block_size
         return self.tables[who][tokens.start // size : -(-tokens.stop // size)].tobytes()
 
+    def states(self, who):
+        """As in SGLang, a stage has only the tables of its own layers. A window's pages are 500 past its tokens'."""
+        each = self.rooms[who].instance
+        start = self.cached if who.host == "decode" else self.rooms[who].first_token
+        window = np.frombuffer(self.pages(who, range(max(start, self.length - WINDOW), self.length)), np.int32)
+        row = int(self.tables[who][-1])
+        tables = {"swa": (window + 500).tolist(), "mamba": [row], "ring": [row] * (self.length % 2), "unused": [1]}
+        held = {name for name, shards in each.layout.shards(each.model).items() if shards[who.port].layers}
+        return {name: table for name, table in tables.items() if name in held or name == "unused"}
+
     def arrive(self, token=1):
         for who in self.prefills:
             self.event(who, "arrived", prompt(self.length, token))
@@ -78,12 +102,14 @@ class Request:
     def open(self):
         for who in self.decodes:
             self.event(who, "found", self.rooms[self.prefills[0]].instance.description, self.prefills)
-            self.event(who, "allocated", self.cached, self.pages(who, range(self.cached, self.length)))
+            pages = self.pages(who, range(self.cached, self.length))
+            self.event(who, "allocated", self.cached, pages, self.states(who))
         self.deliver()
 
     def compute(self, tokens):
         for who in self.prefills:
-            self.event(who, "computed", len(tokens), self.pages(who, tokens), bytes([who.port]))
+            states = self.states(who) if tokens.stop == self.length else None
+            self.event(who, "computed", len(tokens), self.pages(who, tokens), bytes([who.port]), states)
 
     def statuses(self):
         return {room.status for room in self.rooms.values()}
@@ -152,6 +178,90 @@ def test_every_cell_that_decode_lacks_arrives_once_from_its_own_slot(seed):
         assert request.rooms[who].status is Status.TRANSFERRING
         request.event(who, "moved")
     assert request.statuses() == {Status.SUCCESS}
+
+
+def _slots(request, who, group):
+    """position -> slot, for what decode must get of a group."""
+    size = request.rooms[who].instance.layout.block_size
+    if KINDS[group] == "state":
+        return dict(enumerate(request.states(who)[group]))
+    prefill_page, page = (
+        request.rooms[side[0]].instance.layout.block_size for side in (request.prefills, request.decodes)
+    )
+    start = request.cached if group == PAGES else max(request.cached, (request.length - WINDOW) // page * page)
+    stop = request.length + (-request.length % page if page == prefill_page else 0)
+    return {token: _slot(request, who, token) + 500 * size * (group == "swa") for token in range(start, stop)}
+
+
+@pytest.mark.parametrize("seed", range(80))
+def test_windows_and_states_arrive_once_with_the_last_chunk(seed):
+    rng = random.Random(seed)
+    tables = rng.sample(list(KINDS), rng.randint(1, 4))
+    page = rng.choice([1, 2, 4])
+    prefill, decode = (
+        hybrid(tables, tp=rng.choice([1, 2, 4]), pp=rng.randint(1, len(tables)), page=size)
+        for size in (page * rng.choice([1, 3]), page)
+    )
+    length = rng.randint(1, 40)
+    cached = rng.choice([0, rng.randint(0, length), length]) // page * page
+    request = Request(prefill, decode, length, cached=cached, number=seed + 1, seed=seed)
+    request.arrive()
+    request.open()
+    start = request.rooms[request.prefills[0]].first_token
+    for stop in [*range(start + 12, length, 12), length]:
+        assert Status.SUCCESS not in request.statuses()
+        assert not any("states" in send.name for _, send in request.effects[Send])
+        request.compute(range(start, stop))
+        request.deliver()
+        start = stop
+
+    sends = {(who.port, send.name): send.transfer for who, send in request.effects[Send]}
+    arrived = Counter()
+    for who, (name, transfer, senders) in request.effects[Receive]:
+        for leg in transfer.receives(who.port):
+            assert sends[leg.src, name] == transfer and leg.src in senders
+            position_at = {slot: at for at, slot in _slots(request, request.prefills[leg.src], leg.group).items()}
+            targets = _slots(request, who, leg.group)
+            for source, target, count in zip(leg.src_slots, leg.dst_slots, leg.lengths, strict=True):
+                positions = [position_at[source + offset] for offset in range(count)]
+                assert [targets[at] for at in positions] == list(range(target, target + count))
+                arrived.update((who.port, leg.group, head, at) for head in leg.heads for at in positions)
+    assert arrived == {
+        (who.port, group, head, position): 1
+        for group, shards in decode.layout.shards(decode.model).items()
+        for who, shard in zip(request.decodes, shards, strict=True)
+        for head in (shard.heads if shard.layers else ())
+        for position in _slots(request, who, group)
+    }
+    for who, _ in request.effects[Send] + request.effects[Receive]:
+        request.event(who, "moved")
+    assert request.statuses() == {Status.SUCCESS}
+
+
+def test_a_window_needs_pages_on_prefill_that_fill_decodes():
+    request = Request(hybrid([PAGES, "swa"], page=2), hybrid([PAGES, "swa"], page=4), 30)
+    request.open()
+    assert "give prefill a --page-size that is a multiple of decode's" in request.reasons().pop()
+
+
+@pytest.mark.parametrize(
+    ("states", "reason"),
+    [
+        ({"swa": [1], "mamba": [1]}, "prefill keeps less of its swa cache"),
+        ({"swa": [1, 2, 3], "mamba": []}, "prefill keeps less of its mamba cache"),
+        ({"swa": [1, 2, 3]}, "prefill gave no table for its mamba cache"),
+        ({"swa": [1] * 9, "mamba": [1]}, "a window has 9 pages"),
+    ],
+)
+def test_tables_that_do_not_cover_decodes_fail_on_both_sides(states, reason):
+    request = Request(hybrid([PAGES, "swa", "mamba"]), hybrid([PAGES, "swa", "mamba"]), 30)
+    request.arrive()
+    request.open()
+    (who,) = request.prefills
+    request.event(who, "computed", 30, request.pages(who, range(30)), b"", states)
+    request.deliver()
+    assert request.statuses() == {Status.FAILED} and not request.effects[Send]
+    assert reason in request.reasons().pop()
 
 
 def test_servers_that_differ_in_a_term_fail_on_both_sides():
@@ -224,7 +334,7 @@ def test_a_stage_whose_ranks_disagree_on_their_pages_fails():
     assert request.reasons() == {"prefill ranks [0, 1] disagree on the chunk from token 0"}
 
 
-@pytest.mark.parametrize("description", ["", "[]", '{"version": 1}', '{"version": 2}', None])
+@pytest.mark.parametrize("description", ["", "[]", '{"version": 1}', '{"version": 2}', '{"version": 3}', None])
 def test_an_unknown_description_fails_the_request(description):
     request = Request(instance(), instance(), 10)
     request.event(request.decodes[0], "found", description, request.prefills)

@@ -8,7 +8,7 @@ import attrs
 from eeplan.errors import PlanError
 from eeplan.kv._endpoints import Endpoint
 from eeplan.kv.rooms._effects import Cancel, Effects, Failure, Receive, Status, Tell, WriteAux
-from eeplan.kv.rooms._messages import Abort, Aux, Chunk, Open, Prompt
+from eeplan.kv.rooms._messages import Abort, Aux, Chunk, Open, Prompt, States
 from eeplan.kv.rooms._pair import Instance, Pair, plan_pair
 
 
@@ -33,6 +33,7 @@ class DecodeRoom:
     contacts: dict[Endpoint, int] = attrs.field(factory=dict, hash=False)  # their ranks
     opened: Open | None = None
     reached: dict[int, int] = attrs.field(factory=dict, hash=False)  # by source, where its next chunk must start
+    owe_states: frozenset[int] = frozenset()  # sources whose last chunk is due even if it has no tokens
     announced: tuple[Announcement, ...] = ()  # chunks that another source of their stage has yet to announce
     moving: int = 0  # receives in progress
     has_aux: bool = False
@@ -46,7 +47,7 @@ class DecodeRoom:
             return Status.BOOTSTRAPPING
         if self.opened is None:
             return Status.WAITING
-        is_all_announced = all(token == self.prompt.length for token in self.reached.values())
+        is_all_announced = all(token == self.prompt.length for token in self.reached.values()) and not self.owe_states
         if is_all_announced and not self.announced and not self.moving and self.has_aux:
             return Status.SUCCESS
         return Status.TRANSFERRING
@@ -56,7 +57,7 @@ class DecodeRoom:
         if self.failure:
             return self, ()
         try:
-            pair = plan_pair(self.instance.model, prefill, self.instance.description)
+            pair = plan_pair(self.instance, prefill, self.instance.description)
             if self.number == 0:
                 raise PlanError(
                     "bootstrap_room=0 is what SGLang reads as an empty aux row",
@@ -68,7 +69,7 @@ class DecodeRoom:
         contacts = {ranks[rank]: rank for rank in sorted(pair.contacts(self.rank, self.number))}
         return attrs.evolve(self, pair=pair, contacts=contacts), ()
 
-    def allocated(self, start: int, pages: bytes) -> tuple[Self, Effects]:
+    def allocated(self, start: int, pages: bytes, states: States | None = None) -> tuple[Self, Effects]:
         """The tokens before `start` are cached here, and the others go to `pages`."""
         if self.failure:
             return self, ()
@@ -82,9 +83,13 @@ class DecodeRoom:
             digest=self.prompt.digest,
             start=start,
             pages=pages,
+            states=self.pair.used(states or {}),
         )
         reached = dict.fromkeys(self.pair.sources(self.rank, self.number), start)
-        return attrs.evolve(self, opened=opened, reached=reached), tuple(Tell(peer, opened) for peer in self.contacts)
+        room = attrs.evolve(
+            self, opened=opened, reached=reached, owe_states=frozenset(reached if self.pair.tables else ())
+        )
+        return room, tuple(Tell(peer, opened) for peer in self.contacts)
 
     def heard(self, peer: Endpoint, message: Chunk | Aux | Abort) -> tuple[Self, Effects]:
         if peer not in self.contacts:
@@ -104,21 +109,27 @@ class DecodeRoom:
         """The ranks of a stage send a chunk under one name, so it is received once they have all announced it."""
         pair = self.pair
         assert pair is not None and self.opened is not None
-        if not self.reached.get(rank) == chunk.start < chunk.stop <= self.prompt.length:
+        is_last = chunk.stop == self.prompt.length
+        has_news = chunk.start < chunk.stop or (is_last and rank in self.owe_states)
+        if not (has_news and self.reached.get(rank) == chunk.start <= chunk.stop <= self.prompt.length):
             raise PlanError(f"prefill rank {rank} announced tokens {chunk.start} to {chunk.stop} out of turn")
-        room = attrs.evolve(self, reached=self.reached | {rank: chunk.stop})
+        owe_states = self.owe_states - {rank} if is_last else self.owe_states
+        room = attrs.evolve(self, reached=self.reached | {rank: chunk.stop}, owe_states=owe_states)
         stage = {source for source in self.reached if pair.prefill_stage(source) == pair.prefill_stage(rank)}
         announced = (*self.announced, Announcement(rank, chunk))
         alike = [each for each in announced if each.rank in stage and each.chunk.start == chunk.start]
-        if any((each.chunk.stop, each.chunk.pages) != (chunk.stop, chunk.pages) for each in alike):
+        if any(attrs.evolve(each.chunk, port=chunk.port) != chunk for each in alike):
             raise PlanError(f"prefill ranks {sorted(stage)} disagree on the chunk from token {chunk.start}")
         if len(alike) < len(stage):
             return attrs.evolve(room, announced=announced), ()
         hosts = {source: peer.host for peer, source in self.contacts.items()}
         senders = {each.rank: Endpoint(hosts[each.rank], each.chunk.port) for each in alike}
-        name, transfer = pair.transfer(rank, chunk, self.opened)
+        receives = []
+        for name, transfer in pair.transfers(rank, chunk, self.opened):
+            if sources := transfer.senders_to(self.rank):  # A source may hold none of a transfer's groups.
+                receives.append(Receive(name, transfer, {source: senders[source] for source in sources}))
         others = tuple(each for each in announced if each not in alike)
-        return attrs.evolve(room, announced=others, moving=self.moving + 1), (Receive(name, transfer, senders),)
+        return attrs.evolve(room, announced=others, moving=self.moving + len(receives)), tuple(receives)
 
     def moved(self) -> tuple[Self, Effects]:
         return attrs.evolve(self, moving=self.moving - 1), ()

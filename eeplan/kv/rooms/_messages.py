@@ -3,13 +3,16 @@
 import base64
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
 import numpy as np
 
 from eeplan.errors import PlanError
+
+# The tables of a request's windows and states, by name. A window's ends with the page of the prompt's last token.
+States = Mapping[str, list[int]]
 
 
 @attrs.frozen(kw_only=True)
@@ -38,6 +41,7 @@ class Open:
     digest: str
     start: int
     pages: bytes
+    states: States = attrs.field(factory=dict, hash=False)
 
     @property
     def prompt(self) -> Prompt:
@@ -54,6 +58,7 @@ class Chunk:
     stop: int
     pages: bytes
     port: int
+    states: States = attrs.field(factory=dict, hash=False)  # in the last chunk
 
 
 @attrs.frozen(kw_only=True)
@@ -93,6 +98,8 @@ def loads(line: bytes) -> Message:
 def _typed(value: Any, kind: Any) -> Any:
     if kind is bytes:
         return base64.b64decode(value, validate=True)
+    if kind == States:
+        return {name: [_typed(n, int) for n in _typed(ids, list)] for name, ids in _typed(value, dict).items()}
     if type(value) is not kind:
         raise TypeError(f"a {type(value).__name__} stands for a {kind.__name__}")
     return value

@@ -7,7 +7,7 @@ import attrs
 from eeplan.errors import PlanError
 from eeplan.kv._endpoints import Endpoint
 from eeplan.kv.rooms._effects import Cancel, Effects, Failure, Send, Status, Tell
-from eeplan.kv.rooms._messages import Abort, Aux, Chunk, Open, Prompt
+from eeplan.kv.rooms._messages import Abort, Aux, Chunk, Open, Prompt, States
 from eeplan.kv.rooms._pair import Instance, Pair, page_size, plan_pair
 
 IN_USE = "another request has this bootstrap_room, or lately failed in it; give each request its own"
@@ -83,7 +83,7 @@ class PrefillRoom:
             return self, ()
         first = self.openers[0].message
         try:
-            pair = plan_pair(self.instance.model, self.instance.description, first.instance)
+            pair = plan_pair(self.instance, self.instance.description, first.instance)
         except PlanError as error:
             return self.failed(Failure(str(error)))
         if any(opener.message.prompt != self.prompt for opener in self.openers):
@@ -93,8 +93,8 @@ class PrefillRoom:
             return self, ()
         return attrs.evolve(self, pair=pair), ()
 
-    def computed(self, count: int, pages: bytes, aux: bytes) -> tuple[Self, Effects]:
-        """The next `count` tokens lie in `pages`. `aux` is the request's row, which counts only with the last chunk."""
+    def computed(self, count: int, pages: bytes, aux: bytes, states: States | None = None) -> tuple[Self, Effects]:
+        """The next `count` tokens lie in `pages`. The `aux` row and the `states` count only with the last chunk."""
         if self.failure:
             return self, ()
         if self.pair is None or self.is_all_sent:
@@ -102,7 +102,7 @@ class PrefillRoom:
         start = self.first_token if self.sent is None else self.sent
         room = attrs.evolve(self, sent=start + count)
         try:
-            tells, sends = self._plan_chunk(self.pair, range(start, start + count), pages)
+            tells, sends = self._plan_chunk(self.pair, range(start, start + count), pages, states or {})
         except PlanError as error:
             return self.failed(Failure(str(error)))
         if room.is_all_sent:
@@ -113,14 +113,15 @@ class PrefillRoom:
             ]
         return attrs.evolve(room, moving=self.moving + len(sends)), (*tells, *sends)
 
-    def _plan_chunk(self, pair: Pair, tokens: range, pages: bytes) -> tuple[list[Tell], list[Send]]:
+    def _plan_chunk(self, pair: Pair, tokens: range, pages: bytes, states: States) -> tuple[list[Tell], list[Send]]:
         readers = pair.readers(self.rank, self.number)
         size = page_size(self.instance.layout)
         tells = []
-        sends = {}  # by decode stage
+        sends: dict[int, list[Send]] = {}  # by decode stage
         for peer, opened in self.openers:
             start = max(tokens.start, opened.start)  # Decode's cached prefix is shared, and must not be written.
-            if opened.rank not in readers or start >= tokens.stop:
+            has_states = bool(pair.tables) and tokens.stop == opened.length
+            if opened.rank not in readers or (start >= tokens.stop and not has_states):
                 continue
             skipped = start // size - tokens.start // size
             chunk = Chunk(
@@ -130,12 +131,16 @@ class PrefillRoom:
                 stop=tokens.stop,
                 pages=memoryview(pages).cast("i")[skipped:].tobytes(),
                 port=self.port,
+                states=pair.used(states) if has_states else {},
             )
             tells.append(Tell(peer, chunk))
             stage = pair.decode_stage(opened.rank)
             if stage not in sends:
-                sends[stage] = Send(*pair.transfer(self.rank, chunk, opened))
-        return tells, list(sends.values())
+                transfers = pair.transfers(self.rank, chunk, opened)
+                sends[stage] = [
+                    Send(name, transfer) for name, transfer in transfers if transfer.receivers_of(self.rank)
+                ]
+        return tells, [send for stage in sends.values() for send in stage]
 
     def moved(self) -> tuple[Self, Effects]:
         return attrs.evolve(self, moving=self.moving - 1), ()

@@ -49,6 +49,24 @@ def drift():
         eplb_algorithms.rebalance_experts = lambda statistics: None
 
 
+def toy():
+    """Lets a server with the toy network start where the real one needs a GPU, or a chat renderer."""
+    import torch
+    from sglang.srt.arg_groups import kv_cache_hook
+    from sglang.srt.entrypoints.openai import serving_inkling
+
+    def handle_mxfp8_kv_cache_compatibility(server_args):
+        pass
+
+    def handle_kv4_compatibility(server_args):
+        pass
+
+    kv_cache_hook.handle_mxfp8_kv_cache_compatibility = handle_mxfp8_kv_cache_compatibility
+    kv_cache_hook.handle_kv4_compatibility = handle_kv4_compatibility
+    torch.cuda.get_device_capability = lambda *_: (9, 0)
+    serving_inkling.InklingChatEncodingAdapter.__init__ = lambda *_, **__: None
+
+
 def register():
     if name := os.environ.get("SGLANG_PROBE"):
-        {"sync": sync, "clock": clock, "drift": drift}[name]()
+        {"sync": sync, "clock": clock, "drift": drift, "toy": toy}[name]()

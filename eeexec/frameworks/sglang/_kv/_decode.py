@@ -12,7 +12,7 @@ from eeexec.errors import ExecError
 from eeexec.frameworks.sglang._kv import _registry
 from eeexec.frameworks.sglang._kv._channel import Channel, log
 from eeexec.frameworks.sglang._kv._room import ABORTED, ELSEWHERE, POLLS, Manager, Room
-from eeexec.frameworks.sglang._kv._server import AuxRows, read_prompt, read_rank
+from eeexec.frameworks.sglang._kv._server import AuxRows, read_prompt, read_rank, read_state_tables
 from eeexec.kv import Handle, Receiver
 from eeplan.kv import Endpoint
 from eeplan.kv.rooms._decode import DecodeRoom, plan_ticket
@@ -172,9 +172,10 @@ class DecodeReceiver(BaseKVReceiver):  # type: ignore[misc]
         destination: Any = None,
     ) -> None:
         pages = np.asarray(kv_indices, np.int32).tobytes()
+        states = read_state_tables(self.kv_mgr.kv_args, state_indices)
         with self._lock:
             self._aux_index = aux_index
-            self.room.apply(self.room.state.allocated(decode_prefix_len or 0, pages))
+            self.room.apply(self.room.state.allocated(decode_prefix_len or 0, pages, states))
             self.room.leave_within(Status.TRANSFERRING, self.kv_mgr.transfer_seconds, "its cache did not arrive")
 
     def recompute(self, request: dict[str, Any]) -> None:

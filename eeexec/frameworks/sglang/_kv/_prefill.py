@@ -17,7 +17,7 @@ from eeexec.frameworks._interface import need
 from eeexec.frameworks.sglang._kv._channel import Channel
 from eeexec.frameworks.sglang._kv._registry import Registration
 from eeexec.frameworks.sglang._kv._room import ABORTED, ELSEWHERE, POLLS, Manager, Room
-from eeexec.frameworks.sglang._kv._server import AuxRows, read_prompt, read_rank
+from eeexec.frameworks.sglang._kv._server import AuxRows, read_prompt, read_rank, read_state_tables
 from eeexec.groups import listen
 from eeexec.kv import Handle, Sender
 from eeplan.kv import Endpoint
@@ -183,8 +183,9 @@ class PrefillSender(BaseKVSender):  # type: ignore[misc]
         if self._next_send_wait_event is not None:
             manager.stream.wait_event(self._next_send_wait_event)
             self._next_send_wait_event = None
+        states = read_state_tables(manager.kv_args, state_indices)
         with self._lock, manager.device.stream(manager.stream):
-            self.room.apply(self.room.state.computed(num_kv_tokens, pages, manager.aux.read(self._aux_index)))
+            self.room.apply(self.room.state.computed(num_kv_tokens, pages, manager.aux.read(self._aux_index), states))
 
     def poll(self) -> int:
         with self._lock:

@@ -16,17 +16,22 @@ from sglang.srt.environ import envs
 from eeexec.errors import ExecError
 from eeexec.frameworks._interface import need
 from eeexec.frameworks._weights import fingerprint
-from eeexec.frameworks.sglang._kv._pools import Buffers, Server, read_pool, refuse
+from eeexec.frameworks.sglang._kv._pools import WINDOW, Buffers, Server, read_pool, refuse
 from eeexec.frameworks.sglang._kv._states import read_states
 from eeexec.kv import Cache
 from eeplan import CacheGroup, Layout, Model, Part
 from eeplan.kv.rooms._messages import Prompt, States
-from eeplan.kv.rooms._pair import PAGES, Instance, Place
+from eeplan.kv.rooms._pair import PAGES, Instance
 from eeplan.kv.rooms._settings import REFUSES
 from eeplan.model._model import Kind
 
 WEIGHTS_VARIABLE = "EEPLAN_WEIGHTS_ID"
 TRANSPORTS = {"mooncake": "mooncake", "nixl": "nixl"}  # by SGLang's back end; it renames mooncake_tcp to mooncake
+# Types of state whose indices repeat another table.
+_SAME_TABLE = {
+    **dict.fromkeys(("dsa", "qsa_compressed", "minimax_index_k", "minimax_dense_kv", "block_scale"), PAGES),
+    "block_scale_swa": WINDOW,
+}
 
 
 class Rank(NamedTuple):
@@ -69,7 +74,7 @@ def _check_settings(queue: Any) -> None:
 class _Shape(NamedTuple):
     """What caches must share to be one `CacheGroup`."""
 
-    place: Place
+    table: str
     kind: Kind
     tokens_per_cell: int
     heads: int
@@ -78,7 +83,7 @@ class _Shape(NamedTuple):
     @classmethod
     def of(cls, buffers: Buffers) -> "_Shape":
         parts = tuple(_part(name, view) for name, view in buffers.parts.items())
-        return cls(buffers.place, buffers.kind, buffers.tokens_per_cell, buffers.heads, parts)
+        return cls(buffers.table, buffers.kind, buffers.tokens_per_cell, buffers.heads, parts)
 
     def group(self, name: str, layers: list[int]) -> CacheGroup:
         return CacheGroup(name, layers, self.heads, self.parts, kind=self.kind, tokens_per_cell=self.tokens_per_cell)
@@ -88,7 +93,7 @@ def _part(name: str, view: torch.Tensor) -> Part:
     return Part(name, view[0, 0, 0].numel(), _name(view.dtype))
 
 
-def _read_pools(queue: Any, kv_args: Any) -> list[Buffers]:
+def _read_pools(queue: Any) -> list[Buffers]:
     """This rank's caches, in the order of the model's layers."""
     pool = queue.token_to_kv_pool
     server = Server(queue.scheduler.model_config, settings.get_parallel().attn_tp_size, pool.page_size)
@@ -96,31 +101,37 @@ def _read_pools(queue: Any, kv_args: Any) -> list[Buffers]:
     states = getattr(getattr(queue.scheduler, "req_to_token_pool", None), "mamba_pool", None)
     if states is not None:
         found += read_states(server, states)
-    _check_nothing_is_left(found, kv_args)
     return sorted(found, key=lambda buffers: buffers.layer)
 
 
-def _check_nothing_is_left(found: list[Buffers], kv_args: Any) -> None:
-    """Each buffer that SGLang's own back ends would send must be one that we have read."""
-    ours = {view.data_ptr() for buffers in found for view in buffers.parts.values()}
-    for number, state in enumerate(kv_args.state_types):
-        if not hasattr(kv_args, "state_data_ptrs"):
-            raise refuse(f"a model with {state.value} state")
-        theirs = zip(kv_args.state_data_ptrs[number], kv_args.state_item_lens[number], strict=True)
-        if any(size and address not in ours for address, size in theirs):
-            raise refuse(f"a model with {state.value} state")
+def _check_against_theirs(kv_args: Any, found: list[Buffers]) -> None:
+    """We must have read each buffer that SGLang's own back ends would send, with its table and its bytes to a page."""
+    ours = {
+        (buffers.table, view.data_ptr(), view.stride(0) * view.element_size())
+        for buffers in found
+        for view in buffers.parts.values()
+    }
+    names = [PAGES, *(state.value for state in kv_args.state_types)]
+    addresses = [kv_args.kv_data_ptrs, *kv_args.state_data_ptrs]
+    sizes = [kv_args.kv_data_lens, *kv_args.state_data_lens]
+    page_sizes = [kv_args.kv_item_lens, *kv_args.state_item_lens]
+    for name, *theirs in zip(names, addresses, sizes, page_sizes, strict=True):
+        for address, size, page_bytes in zip(*theirs, strict=True):
+            if size and (_SAME_TABLE.get(name, name), address, page_bytes) not in ours:
+                raise refuse(f"this model's {name} buffers of {page_bytes} bytes to a page")
 
 
-def _read_cache(queue: Any, kv_args: Any) -> tuple[Cache, dict[str, Place]]:
+def _read_cache(queue: Any, kv_args: Any) -> tuple[Cache, dict[str, str]]:
     """Each cache of a layer is one of our layers, so that a transfer can name those of one table alone."""
     parallel = settings.get_parallel()
-    found = _read_pools(queue, kv_args)
+    found = _read_pools(queue)
+    _check_against_theirs(kv_args, found)
     shapes = [_Shape.of(buffers) for buffers in found]
     stages = parallel.pp_group.all_gather_object(shapes) if parallel.pp_size > 1 else [shapes]
     members: dict[_Shape, list[int]] = {}
     for number, shape in enumerate(itertools.chain(*stages)):
         members.setdefault(shape, []).append(number)
-    names = {shape: f"{shape.place.table} {number}" for number, shape in enumerate(members)}
+    names = {shape: f"{shape.table} {number}" for number, shape in enumerate(members)}
     model = Model(sum(map(len, stages)), [shape.group(names[shape], layers) for shape, layers in members.items()])
     layout = Layout(
         tp=parallel.attn_tp_size,
@@ -132,13 +143,13 @@ def _read_cache(queue: Any, kv_args: Any) -> tuple[Cache, dict[str, Place]]:
     layers = layout.stages(model)[parallel.pp_rank]
     tensors = {layer: list(buffers.parts.values()) for layer, buffers in zip(layers, found, strict=True)}
     cache = Cache(model, layout, parallel.pp_rank * layout.tp + parallel.attn_tp_rank, tensors)
-    return cache, {name: shape.place for shape, name in names.items() if shape.place != PAGES}
+    return cache, {name: shape.table for shape, name in names.items() if shape.table != PAGES}
 
 
 def _describe(group: CacheGroup) -> str:
     cell = " + ".join(f"{part.name} of {part.size} {part.dtype}" for part in group.parts)
     tokens = f" for every {group.tokens_per_cell} tokens" if group.tokens_per_cell > 1 else ""
-    return f"{len(group.layers)} layers x {group.heads} heads x ({cell}){tokens}"
+    return f"{group.name}: {len(group.layers)} layers x {group.heads} heads x ({cell}){tokens}"
 
 
 def _name(dtype: torch.dtype) -> str:
@@ -160,7 +171,7 @@ def _weights() -> str:
 def read_rank(queue: Any, kv_args: Any) -> Rank:
     """`queue` is the scheduler's first queue. Refuses what the back end cannot carry."""
     _check_settings(queue)
-    cache, places = _read_cache(queue, kv_args)
+    cache, tables = _read_cache(queue, kv_args)
     model = settings.get_model()
     scales = model.quantization_param_path
     terms = {
@@ -172,7 +183,7 @@ def read_rank(queue: Any, kv_args: Any) -> Rank:
         "aux rows (top logprobs, sampling mask, customized info)": f"{list(kv_args.aux_item_lens)} bytes",
     }
     return Rank(
-        instance=Instance(model=cache.model, layout=cache.layout, terms=terms, places=places),
+        instance=Instance(model=cache.model, layout=cache.layout, terms=terms, tables=tables),
         cache=cache,
         transport=TRANSPORTS[settings.get_disagg().disaggregation_transfer_backend],
         host=need("sglang", "sglang.srt.utils.network:get_local_ip_auto")(),

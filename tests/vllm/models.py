@@ -4,7 +4,7 @@ import base64
 import io
 import os
 
-from tests.sglang.models import _save
+from tests.sglang.models import VOCABULARY, _save
 
 _ATTENTION = {"num_hidden_layers": 4, "num_key_value_heads": 2, "head_dim": 64}
 
@@ -27,6 +27,26 @@ def delta_net(folder):
     layers = {"layer_types": ["linear_attention", "full_attention"] * 2, "num_experts": 4, "num_experts_per_tok": 2}
     layers |= {"moe_intermediate_size": 128, "shared_expert_intermediate_size": 128}
     return _save(folder, "qwen3_next", 0, _ATTENTION | state | layers)
+
+
+def gemma4(folder):
+    """Its full layers have one wide head, its windows two narrow ones, and its last two layers own no cache."""
+    full = {"global_head_dim": 128, "num_global_key_value_heads": 1, "attention_k_eq_v": True}
+    layers = {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2}
+    inputs = {"vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 16, "sliding_window": 32}
+    return _save(folder, "gemma4_text", 0, _ATTENTION | full | layers | inputs)
+
+
+def falcon_h1(folder):
+    """Attention and Mamba 2 in each layer."""
+    state = {"mamba_d_ssm": 256, "mamba_n_heads": 8, "mamba_d_head": 32, "mamba_d_state": 32, "mamba_n_groups": 2}
+    return _save(folder, "falcon_h1", 0, _ATTENTION | state | {"num_hidden_layers": 2, "mamba_chunk_size": 512})
+
+
+def lfm2(folder):
+    """Layers with a convolution alone."""
+    layers = {"num_hidden_layers": 4, "num_key_value_heads": 2, "layer_types": ["conv", "full_attention"] * 2}
+    return _save(folder, "lfm2", 0, layers | {"tie_word_embeddings": True})
 
 
 def llava(folder):

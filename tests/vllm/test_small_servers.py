@@ -117,9 +117,16 @@ def test_gpt_oss_with_default_flags(launch, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("make", "dtype", "rounding"), [(models.mamba2, "float32", 0.001), (models.delta_net, "bfloat16", 0.1)]
+    ("make", "dtype", "rounding"),
+    [
+        (models.mamba2, "float32", 0.001),
+        (models.delta_net, "bfloat16", 0.1),
+        (models.gemma4, "float32", 0.001),
+        (models.falcon_h1, "float32", 0.001),
+        (models.lfm2, "float32", 0.001),
+    ],
 )
-def test_a_recurrent_state_moves_from_one_rank_to_two(launch, tmp_path, make, dtype, rounding):
+def test_a_hybrid_cache_moves_from_one_rank_to_two(launch, tmp_path, make, dtype, rounding):
     """The CPU has the delta net only in bfloat16, where tp changes the rounding, and Mamba 2 only for short prompts."""
     model = make(tmp_path / "model")
     prefill = launch(model, ours("kv_producer"), f"--dtype={dtype}")
@@ -136,7 +143,7 @@ def test_a_recurrent_state_moves_from_one_rank_to_two(launch, tmp_path, make, dt
             assert logprobs(ids, prefill.offer(ids)) == expected
         assert tokens["fetched"] == length - 1
     offer, other = prefill.offer(ids), prefill.offer(prompt(length, seed=1))
-    offer["remote_block_ids"][0] = other["remote_block_ids"][0]  # The first layer is recurrent.
+    offer["remote_block_ids"][0] = other["remote_block_ids"][0]  # the table of the first layer
     assert logprobs(ids, offer) != expected
 
 

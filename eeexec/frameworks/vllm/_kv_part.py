@@ -7,26 +7,24 @@ from typing import Any
 
 from eeexec.frameworks._interface import reading
 from eeexec.frameworks._plugin import Patch
+from eeplan._handoff._launch import NAME, NIXL_NAMES, is_replaced
 
-_OURS = "EeplanConnector"
 _OUR_MODULE = "eeexec.frameworks.vllm.connector"
-_NIXL = ("NixlConnector", "NixlPullConnector")
 _NIXL_MODULE = "vllm.distributed.kv_transfer.kv_connector.v1.nixl"
 
 
 def _choose(config: Any) -> None:
-    """A connector with a module path stays as it is."""
-    if config.kv_connector in (_OURS, *_NIXL) and config.kv_connector_module_path is None:
-        if config.kv_connector in _NIXL:  # The host is set up for that engine.
+    if is_replaced(config.kv_connector, config.kv_connector_module_path):
+        if config.kv_connector in NIXL_NAMES:  # The host is set up for that engine.
             config.kv_connector_extra_config.setdefault("transport", "nixl")
-        config.kv_connector = _OURS
+        config.kv_connector = NAME
         config.kv_connector_module_path = _OUR_MODULE
     if config.kv_connector != "MultiConnector":
         return
     children = config.kv_connector_extra_config.get("connectors", [])
-    if any(child.get("kv_connector") == _OURS for child in children):  # A fleet in migration wants both.
+    if any(child.get("kv_connector") == NAME for child in children):  # A fleet in migration wants both.
         for child in children:
-            if child.get("kv_connector") in _NIXL and child.get("kv_connector_module_path") is None:
+            if child.get("kv_connector") in NIXL_NAMES and child.get("kv_connector_module_path") is None:
                 child["kv_connector_module_path"] = _NIXL_MODULE
 
 
@@ -44,7 +42,7 @@ def _replace_connector(module: ModuleType) -> None:
 
 
 def _check_connector(_: ModuleType) -> None:
-    getattr(importlib.import_module(_OUR_MODULE), _OURS)
+    getattr(importlib.import_module(_OUR_MODULE), NAME)
 
 
 PATCHES = (

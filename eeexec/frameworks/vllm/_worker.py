@@ -16,6 +16,7 @@ from eeexec.kv._ends import STAGING_BYTES
 from eeexec.transports._installed import first_installed
 from eeplan import PlanError, kv
 from eeplan._handoff._instance import Instance
+from eeplan._handoff._launch import check_buffer_device
 from eeplan._handoff._offer import Offer
 from eeplan._handoff._options import LONGEST_HOLD_SECONDS, Options
 from eeplan._handoff._orders import Fetch, Notice, Orders
@@ -73,13 +74,7 @@ class WorkerSide:
         log.info("Rank %d of %s moves its KV cache by %s", cache.rank, me.layout, transport)
 
     def _choose_transport(self, device: str) -> str:
-        if self._config.kv_transfer_config.kv_buffer_device == "cpu" and device != "cpu":
-            raise PlanError(
-                'kv_buffer_device="cpu" asks for a copy in host memory, but eeplan moves the cache from the '
-                f"{device} device itself",
-                "remove it",
-                field="kv_buffer_device",
-            )
+        check_buffer_device(self._config.kv_transfer_config.kv_buffer_device, device)
         sleeps_unheard = self._config.model_config.enable_sleep_mode and not all(
             hasattr(need("vllm", f"{BASE}:KVConnectorBase_V1"), hook) for hook in SLEEP_HOOKS
         )

@@ -7,14 +7,14 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from eeplan import CacheGroup, Layout, Model, Part
 from eeplan._handoff._decode import LINGER_SECONDS, RENEWALS_PER_LEASE, Decode
-from eeplan._handoff._instance import Instance, Place
+from eeplan._handoff._instance import GroupTable, Instance
 from eeplan._handoff._offer import Offer
 from eeplan._handoff._prefill import Prefill
 from eeplan._handoff._prompt import Prompt
 
 LEASE, TOKENS, BLOCKS = 6.0, 40, [[1, 2, 3]]
 PROMPT, OTHER_PROMPT = Prompt(range(TOKENS)), Prompt(range(1, TOKENS + 1))
-ME = Instance(Model(1, [CacheGroup("kv", [0], 1, [Part("cell", 4)])]), Layout(), (Place(0),), (("weights", "a"),))
+ME = Instance(Model(1, [CacheGroup("kv", [0], 1, [Part("cell", 4)])]), Layout(), (GroupTable(0),), (("weights", "a"),))
 OFFERS = [
     Offer(name, PROMPT.digest(TOKENS), (), TOKENS, BLOCKS, ME.layout, (("prefill", 1),), (("weights", weights),), LEASE)
     for name, weights in (("0", "a"), ("1", "a"), ("2", "b"))

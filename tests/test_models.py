@@ -1,5 +1,6 @@
 import json
 
+import numpy as np
 import pytest
 import transformers
 from hypothesis import given, settings
@@ -115,6 +116,10 @@ def test_configs_from_transformers(family, expected):
         ({"layer_types": ["conv"] * 4, "conv_L_cache": 3}, "the recurrent state of model"),
         ({"layer_group_size": 2}, "layer_group_size"),
         ({"loop_num": 2}, "loop_num"),
+        ({"model_type": "step5", "sparse_config": {"proxy_dim": 64}}, "sparse_config"),
+        ({"model_type": "minicpm_sala", "mixer_types": ["minicpm4", "lightning-attn"] * 2}, "mixer_types"),
+        ({"compressed_indexer_compress_ratio": 4}, "compressed_indexer_compress_ratio"),
+        ({"gdp_num_heads": 4}, "gdp_num_heads"),
         ({"per_layer_config": {"1": {"skip": ["attention"]}}}, "skip"),
         ({"per_layer_config": {"1": {"swa_head_dim": 8}}}, "swa_head_dim"),
         ({"model_type": "zaya", "ffn_hidden_size": 8}, "older form"),
@@ -260,6 +265,9 @@ def test_the_bytes_that_a_rank_holds():
         (lambda: Model.from_hf_config(PLAIN | {"moe_topk": [1, 2]}), "differs from layer to layer"),
         (lambda: Model.from_hf_config(PLAIN | {"per_layer_config": {"9": {}}}), "layer=9 is past the limit"),
         (lambda: CacheGroup("a", [0], 1, [Part("k", 1)], kind="state", tokens_per_cell=2), "only a 'full' group"),
+        (lambda: CacheGroup("a", [0], 1, [Part("k", 1)], follows=1.5), "follows=1.5"),
+        (lambda: Part("k", 4, np.array(["a", "b"])), "dtype=array"),
+        (lambda: Model.preset("kimi-k2", indexer_dtype="nonsense"), "indexer_dtype='nonsense' is not known"),
         (lambda: Model.from_hf_config("config.json"), "eeexec.load_model"),
         (lambda: Model.preset("deepseek3"), "did you mean 'deepseek-v3'"),
         (lambda: Model(2, [CacheGroup("a", [2], 1, [Part("k", 1)])]), "a.layers=2 is past the limit"),

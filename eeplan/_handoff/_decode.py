@@ -8,7 +8,7 @@ import attrs
 from eeplan._frozen_map import EMPTY, FrozenMap
 from eeplan._handoff._instance import Instance
 from eeplan._handoff._offer import Offer, Tables
-from eeplan._handoff._orders import Fetch, Notice, Orders
+from eeplan._handoff._orders import Fetch, HoldNotice, Orders
 from eeplan._handoff._prompt import Prompt, fit
 
 RENEWALS_PER_LEASE = 6
@@ -21,7 +21,7 @@ class Refusal(NamedTuple):
     message: str
 
 
-class Claim(NamedTuple):
+class OfferClaim(NamedTuple):
     """A request's part in an offer, from its arrival until its fetch has ended."""
 
     offer: Offer
@@ -50,13 +50,13 @@ class Decode:
     tables: int
     caches_prefixes: bool
     sees_all_samples: bool  # Otherwise some may queue on another engine, and only the lease can end their hold.
-    claims: FrozenMap[str, Claim] = EMPTY  # by request id
+    claims: FrozenMap[str, OfferClaim] = EMPTY  # by request id
     leases: FrozenMap[str, Lease] = EMPTY  # by name
     spent: FrozenMap[str, None] = EMPTY
     spent_earlier: FrozenMap[str, None] = EMPTY
     next_due: float = math.inf
     fetches: tuple[Fetch, ...] = ()  # for the next step
-    notices: tuple[Notice, ...] = ()
+    notices: tuple[HoldNotice, ...] = ()
 
     def take(
         self, request_id: str, offer: Offer, prompt: Prompt, now: float, *, is_sample: bool
@@ -79,12 +79,12 @@ class Decode:
         if lease is None:
             lease = Lease(offer, is_sample, frozenset(), now)  # Its time may be nearly over, so renew at once.
         after = self._with(lease._replace(claimants=lease.claimants | {request_id}))
-        return attrs.evolve(after, claims=self.claims.set(request_id, Claim(offer, tokens))), refusal
+        return attrs.evolve(after, claims=self.claims.set(request_id, OfferClaim(offer, tokens))), refusal
 
     def _decline(self, request_id: str, offer: Offer, prompt: Prompt, reason: str) -> "Decode":
         """Prefill hears at once. The request's load fails, since no later offer of that instance will fit either."""
-        claim = Claim(offer, min(offer.tokens, len(prompt.token_ids) - 1), reason)
-        notices = (*self.notices, Notice(offer.name, offer.senders, reason))
+        claim = OfferClaim(offer, min(offer.tokens, len(prompt.token_ids) - 1), reason)
+        notices = (*self.notices, HoldNotice(offer.name, offer.senders, reason))
         return attrs.evolve(self, claims=self.claims.set(request_id, claim), notices=notices)
 
     def will_fetch(self, request_id: str) -> bool:
@@ -98,7 +98,9 @@ class Decode:
         if claim.tokens <= cached:
             return self, 0
         lease = self._lease_of(request_id)
-        if lease is not None and lease.first_reader in lease.claimants and self.caches_prefixes and self.me.rewinds:
+        is_another_reading = lease is not None and lease.first_reader in lease.claimants
+        can_reuse_its_blocks = self.caches_prefixes and self.me.rewinds
+        if is_another_reading and can_reuse_its_blocks:
             return self, None
         claims = self.claims.set(request_id, claim._replace(start=cached))
         return attrs.evolve(self, claims=claims), claim.tokens - cached
@@ -109,7 +111,8 @@ class Decode:
             return self, None
         if not count:
             return self.leave(request_id, now), None
-        claim, lease = self.claims[request_id], self._lease_of(request_id)
+        claim = self.claims[request_id]
+        lease = self._lease_of(request_id)
         tokens = range(claim.start, claim.start + count)
         keep = lease is not None and lease.shared
         fetch = Fetch(request_id, claim.offer, tokens, blocks, keep=keep, refusal=claim.refusal)
@@ -151,10 +154,11 @@ class Decode:
         after = attrs.evolve(self, fetches=(), notices=())
         if now < self.next_due:
             return after, Orders(fetches=self.fetches, notices=self.notices)
-        releases, renewals = [], []
+        releases = []
+        renewals = []
         for name, lease in sorted(item for item in self.leases.items() if item[1].due <= now):
             if lease.claimants:
-                renewals.append(Notice(name, lease.offer.senders))
+                renewals.append(HoldNotice(name, lease.offer.senders))
                 after = after._with(lease._replace(due=_next_renewal(lease.offer, now)))
             elif lease.shared and not self.sees_all_samples:
                 after = attrs.evolve(after, leases=after.leases.without(name))

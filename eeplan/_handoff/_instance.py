@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from eeplan import kv
 from eeplan._handoff._offer import Address, Identity, Offer, Tables
+from eeplan._values import ceil_div
 from eeplan.errors import PlanError
 from eeplan.layout import Layout
 from eeplan.model import Model
@@ -20,7 +21,7 @@ _CURES = {
 }
 
 
-class Place(NamedTuple):
+class GroupTable(NamedTuple):
     """Where the engine keeps one of the model's cache groups."""
 
     table: int
@@ -32,7 +33,7 @@ class Instance(NamedTuple):
 
     model: Model
     layout: Layout
-    places: tuple[Place, ...]  # of each of the model's groups
+    places: tuple[GroupTable, ...]  # of each of the model's groups
     identity: Identity = ()
     senders: tuple[Address, ...] = ()
     part_filled: frozenset[int] = frozenset()  # tables that also serve layers which do not move
@@ -85,7 +86,7 @@ class Instance(NamedTuple):
         first = {}
         for group, place in zip(self.model.groups, self.places, strict=True):
             if group.kind == "sliding":
-                first[place.table] = -(-group.positions(tokens, tokens).start // self._block_tokens(group.name))
+                first[place.table] = ceil_div(group.positions(tokens, tokens).start, self._block_tokens(group.name))
         return first
 
     def invalid_blocks(self, tokens: range, blocks: Tables) -> Sequence[int] | None:

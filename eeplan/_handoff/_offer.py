@@ -4,12 +4,11 @@ import functools
 import hmac
 import json
 import re
-import reprlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from eeplan import serialize
-from eeplan._values import instance, items, one_of, seconds, whole
+from eeplan._values import brief, instance, items, one_of, seconds, whole
 from eeplan.errors import PlanError
 from eeplan.layout import Layout
 
@@ -80,7 +79,7 @@ class Offer(NamedTuple):
         ours = params.get("eeplan")
         if not isinstance(ours, dict):
             raise PlanError(
-                f"eeplan={reprlib.repr(ours)} is not an offer",
+                f"eeplan={brief(ours)} is not an offer",
                 "pass on all that an EeplanConnector returns",
                 field="eeplan",
             )
@@ -121,7 +120,7 @@ def is_beside_another(params: dict[str, Any]) -> bool:
 
 def _text(name: str, value: Any, letters: str, most: int) -> str:
     if not isinstance(value, str) or not re.fullmatch(f"{letters}{{1,{most}}}", value, re.ASCII):
-        raise PlanError(f"eeplan.{name}={reprlib.repr(value)} is not what prefill returned", "pass that on unchanged")
+        raise PlanError(f"eeplan.{name}={brief(value)} is not what prefill returned", "pass that on unchanged")
     return value
 
 
@@ -134,7 +133,7 @@ def _number(name: str, value: Any, least: int = 0, most: int = 2**31) -> int:
 
 def _pair(name: str, value: Any) -> tuple[Any, Any]:
     if not isinstance(value, list | tuple) or len(value) != 2:
-        raise PlanError(f"eeplan.{name} has {reprlib.repr(value)}, which is not a pair", "pass the offer on unchanged")
+        raise PlanError(f"eeplan.{name} has {brief(value)}, which is not a pair", "pass the offer on unchanged")
     return value[0], value[1]
 
 

@@ -21,7 +21,7 @@ class Fetch(NamedTuple):
     refusal: str = ""  # Read nothing, and report this failure, for the engine's policy to act on.
 
 
-class Notice(NamedTuple):
+class HoldNotice(NamedTuple):
     """A word to the ranks that hold `name`: a renewal, or with a `refusal`, that nobody will read it."""
 
     name: str
@@ -38,4 +38,4 @@ class Orders(NamedTuple):
     withdrawals: tuple[str, ...] = ()  # the request ids of holds
     fetches: tuple[Fetch, ...] = ()
     releases: tuple[Offer, ...] = ()
-    notices: tuple[Notice, ...] = ()
+    notices: tuple[HoldNotice, ...] = ()

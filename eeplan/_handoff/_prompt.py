@@ -20,24 +20,24 @@ class Prompt(NamedTuple):
         return tuple(medium for medium in self.media or () if medium.offset < tokens)
 
 
-class Fit(NamedTuple):
+class UsablePrefix(NamedTuple):
     tokens: int
     reason: str = ""  # why that is not the whole offer
 
 
-def fit(offer: Offer, prompt: Prompt, *, rewinds: bool) -> Fit:
+def fit(offer: Offer, prompt: Prompt, *, rewinds: bool) -> UsablePrefix:
     """The tokens of `offer` that `prompt` may use."""
     room = len(prompt.token_ids) if rewinds else len(prompt.token_ids) - 1
     if offer.tokens > room or offer.prompt != prompt.digest(offer.tokens):
-        return Fit(0, "eeplan.prompt is for another prompt or adapter; send both instances the same request")
+        return UsablePrefix(0, "eeplan.prompt is for another prompt or adapter; send both instances the same request")
     if prompt.media is None:
-        return Fit(offer.tokens)
+        return UsablePrefix(offer.tokens)
     differing = set(offer.media) ^ set(prompt.media_within(offer.tokens))
     if not differing:
-        return Fit(offer.tokens)
+        return UsablePrefix(offer.tokens)
     first = min(min(differing).offset, offer.tokens)
     reason = (
         f"eeplan.media has another image, sound or video at token {first}; send both instances the same request, "
         "with a uuid for each item if either has both prefix caching and the processor cache off"
     )
-    return Fit(first if rewinds else 0, reason)
+    return UsablePrefix(first if rewinds else 0, reason)

@@ -6,8 +6,8 @@ import attrs
 
 from eeplan._values import whole
 from eeplan.model._cells import plain_dtype
-from eeplan.model._config import Config, Unmodelled
-from eeplan.model._layer_kinds import LayerKinds
+from eeplan.model._config import TextConfig, Unmodelled
+from eeplan.model._layer_kinds import LayerKinds, pattern
 from eeplan.model._model import CacheGroup, Part
 
 Groups = Iterator[CacheGroup]
@@ -17,27 +17,26 @@ _KV_HEADS = (
 )  # fmt: skip
 
 
-def attention(config: Config, kinds: LayerKinds, *, windows: Config | None = None) -> Groups:
+def attention(config: TextConfig, kinds: LayerKinds, *, windows: TextConfig | None = None) -> Groups:
     """Full, sliding and chunked attention. `windows` has the sizes of the sliding layers, where those differ."""
-    window, chunk = config.get("sliding_window"), config.get("attention_chunk_size")
     if layers := kinds["full"]:
         yield CacheGroup("attention", layers, *_attention_cell(config))
     if layers := kinds["sliding"]:
-        window = whole("sliding_window", window, 1)
+        window = whole("sliding_window", config.get("sliding_window"), 1)
         yield CacheGroup("sliding", layers, *_attention_cell(windows or config), kind="sliding", window=window)
     if layers := kinds["chunked"]:
-        chunk = whole("attention_chunk_size", chunk, 1)
+        chunk = whole("attention_chunk_size", config.get("attention_chunk_size"), 1)
         yield CacheGroup("chunked", layers, *_attention_cell(config), kind="chunked", window=chunk)
 
 
-def _attention_cell(config: Config) -> tuple[int, list[Part]]:
+def _attention_cell(config: TextConfig) -> tuple[int, list[Part]]:
     if latent := config.number("kv_lora_rank", default=0):  # MLA: head counts and head_dim do not describe its cache.
         return 1, config.cells.latent(latent, config.number("qk_rope_head_dim", least=0))
     size = head_size(config)
     return kv_heads(config), config.cells.keys_and_values(size, config.number("v_head_dim", default=size))
 
 
-def kv_heads(config: Config) -> int:
+def kv_heads(config: TextConfig) -> int:
     is_multi_query = config.get("multi_query") and not config.get("new_decoder_architecture")
     if is_multi_query or config.get("attn_type") == "multiquery_attention":
         return 1
@@ -46,12 +45,12 @@ def kv_heads(config: Config) -> int:
     return config.number(*_KV_HEADS)
 
 
-def head_size(config: Config) -> int:
+def head_size(config: TextConfig) -> int:
     size = config.number("head_dim", "kv_channels", "attention_head_dim", default=0)
     return size or config.hidden_size() // config.query_heads()
 
 
-def indexer(config: Config, layers: Sequence[int], *, pool: int = 1, tail: Sequence[Part] = ()) -> Groups:
+def indexer(config: TextConfig, layers: Sequence[int], *, pool: int = 1, tail: Sequence[Part] = ()) -> Groups:
     """A sparse-attention indexer's keys, in the layers that do not reuse another's choice.
 
     It may keep one key for each `pool` tokens. A ring then holds the `tail` parts of the pool that is still open.
@@ -59,7 +58,9 @@ def indexer(config: Config, layers: Sequence[int], *, pool: int = 1, tail: Seque
     period = config.number("index_topk_freq", default=1)
     offset = config.number("index_skip_topk_offset", default=2, least=0)
     types = config.per_layer("indexer_types", "index_topk_pattern")
-    types = types or tuple("shared" if max(layer - offset + 1, 0) % period else "full" for layer in range(config.depth))
+    if not types:  # The first `offset` layers have their own, and then the last of each `period`.
+        own = [layer for layer in range(config.depth) if layer < offset or (layer - offset + 1) % period == 0]
+        types = tuple(pattern(config, own, "full", "shared"))
     config.ignore("index_head_dim", "index_topk", "index_n_heads", "index_share_for_mtp_iteration")
     if owners := [layer for layer in layers if layer >= config.depth or types[layer] not in ("shared", "S")]:
         is_deepseeks = bool(config.get("kv_lora_rank"))
@@ -74,7 +75,7 @@ def state(layers: Sequence[int], heads: int, parts: Iterable[Part], name: str = 
         yield CacheGroup(name, layers, heads, parts, kind="state", follows=None if name == "state" else "state")
 
 
-def recurrent(config: Config, layers: Sequence[int], *, dtype: str | None = None) -> Groups:
+def recurrent(config: TextConfig, layers: Sequence[int], *, dtype: str | None = None) -> Groups:
     """A convolution's last inputs and a recurrent state. Their key side has fewer heads, so it is a group too.
 
     `dtype` is the state's own, if the config names none.
@@ -104,7 +105,7 @@ def recurrent(config: Config, layers: Sequence[int], *, dtype: str | None = None
         yield from state(layers, key_heads, parts, "state_keys")
 
 
-def delta_attention(config: Config, layers: Sequence[int]) -> Groups:
+def delta_attention(config: TextConfig, layers: Sequence[int]) -> Groups:
     """Kimi's: a gated delta net with as many key heads as value heads, and a float32 state."""
     config = config.unnesting(
         "linear_attn_config",

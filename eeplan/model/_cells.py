@@ -50,7 +50,7 @@ def plain_dtype(field: str, value: Any, *others: str) -> str:
     return _ALIASES.get(name, name)
 
 
-class Cells(NamedTuple):
+class CellTypes(NamedTuple):
     """The cells of one model. `compute` is the type of what quantising leaves alone."""
 
     dtype: str
@@ -58,7 +58,7 @@ class Cells(NamedTuple):
     compute: str
 
     @classmethod
-    def of(cls, configured: Any, dtype: str | None, indexer_dtype: str | None) -> "Cells":
+    def of(cls, configured: Any, dtype: str | None, indexer_dtype: str | None) -> "CellTypes":
         compute = plain_dtype("torch_dtype", configured or "bfloat16")
         dtype = compute if dtype is None else plain_dtype("dtype", dtype, *_SCALED, *_MLA_ONLY)
         if ITEM_BYTES.get(dtype, 1) > 1:

@@ -1,18 +1,17 @@
 """The keys of a config's text model.
 
-A misread cache gives garbage tokens, so a `Config` notes each key that was asked for. A key that looks as if it
+A misread cache gives garbage tokens, so a `TextConfig` notes each key that was asked for. A key that looks as if it
 shapes the cache, and that nothing read, marks the model `unmodelled` instead of being ignored.
 """
 
 import copy
 import re
-import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from eeplan._values import instance, items, whole
+from eeplan._values import brief, instance, items, whole
 from eeplan.errors import PlanError
-from eeplan.model._cells import Cells
+from eeplan.model._cells import CellTypes
 from eeplan.model._defaults import defaults
 from eeplan.model._model import MAX_LAYERS
 
@@ -21,7 +20,8 @@ _SHAPES_THE_CACHE = re.compile(
     r"|lru_|rwkv|swa_|sparse_att|hybrid_|block_(configs|types)|layers?_.*types?$|layer_group_size"
     r"|attention_(layers|types|other|window|hidden)|local_att|global_(head|attn)|num_global_|num_kv_shared|kv_shar"
     r"|kv_source|use_cla|cross_att|num_key_value_heads_per|window_size|dense_attention|mem_len|num_loops"
-    r"|loop_(num|config)|total_ut_steps|n_recurrent_|(s|short_)conv_kernel|cca_time|ple_layer|full_attn_idxs|skip$)"
+    r"|loop_(num|config)|total_ut_steps|n_recurrent_|(s|short_)conv_kernel|cca_time|ple_layer|full_attn_idxs|skip$"
+    r"|compressed_indexer|gdp_|mixer_types)"
 )
 _LAYERS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers")
 _DRAFTS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules", "num_mtp_layers")
@@ -50,7 +50,7 @@ def _text_model(config: Mapping[str, Any]) -> dict[str, Any]:
     return values
 
 
-class Config:
+class TextConfig:
     """The keys as they stand for `layers`, which count the model's `depth` main layers and then its `drafts`."""
 
     def __init__(self, config: Mapping[str, Any], dtype: str | None, indexer_dtype: str | None) -> None:
@@ -68,7 +68,7 @@ class Config:
         drafts = self.number(*_DRAFTS, default=0) * self.number("mtp_transformer_layers", default=1)
         self.drafts = whole("draft layers", drafts, 0, 64)
         self.layers: Sequence[int] = range(self.depth + self.drafts)
-        self.cells = Cells.of(self.get("dtype", "torch_dtype"), dtype, indexer_dtype)
+        self.cells = CellTypes.of(self.get("dtype", "torch_dtype"), dtype, indexer_dtype)
 
     def get(self, *keys: str) -> Any:
         """The value of the first of `keys` that has one."""
@@ -110,7 +110,7 @@ class Config:
         entries = tuple(values) if isinstance(values, str) else items(key, values, MAX_LAYERS)
         if len(entries) < self.depth or not all(isinstance(entry, str | int) for entry in entries):
             raise PlanError(
-                f"{key}={reprlib.repr(values)} does not name {self.depth} layers", "give an entry for each", field=key
+                f"{key}={brief(values)} does not name {self.depth} layers", "give an entry for each", field=key
             )
         return entries if len(entries) == self.depth + self.drafts else entries[: self.depth]
 
@@ -120,22 +120,22 @@ class Config:
     def query_heads(self, default: int | None = None) -> int:
         return self.number("num_attention_heads", "n_head", "n_heads", "num_heads", "attention_heads", default=default)
 
-    def overriding(self, **values: Any) -> "Config":
+    def overriding(self, **values: Any) -> "TextConfig":
         """This config with other values. One that is None changes nothing."""
         other = copy.copy(self)
         other.values = self.values | {key: value for key, value in values.items() if value is not None}
         return other
 
-    def defaulting(self, **values: Any) -> "Config":
+    def defaulting(self, **values: Any) -> "TextConfig":
         """This config with `values` for the keys that it lacks."""
         return self.overriding(**{key: value for key, value in values.items() if self.values.get(key) is None})
 
-    def unnesting(self, key: str, **names: str) -> "Config":
+    def unnesting(self, key: str, **names: str) -> "TextConfig":
         """This config with entries of the mapping under `key` as keys of its own: `names` are ours=theirs."""
         inner = instance(key, self.get(key) or {}, dict)
         return self.overriding(**{ours: inner.get(theirs) for ours, theirs in names.items()})
 
-    def by_layer(self) -> Iterator["Config"]:
+    def by_layer(self) -> Iterator["TextConfig"]:
         """A config for each set of layers that `per_layer_config` treats alike."""
         overrides = {}
         for layer, values in instance("per_layer_config", self.get("per_layer_config") or {}, dict).items():

@@ -1,10 +1,10 @@
 """The types of a cache's elements, and their names."""
 
 import re
-import reprlib
 from collections.abc import Collection
 from typing import Any
 
+from eeplan._values import brief
 from eeplan.errors import PlanError
 
 ITEM_BYTES = {
@@ -29,11 +29,11 @@ def known_dtype(field: str, value: Any, names: Collection[str]) -> str:
     """
     if isinstance(value, str) and value in names:
         return value
-    typed = _letters(str(value)[:100])
+    typed = _letters(brief(value))
     meant = [name for name in names if _letters(name) == typed]
     meant = meant or [name for name in names if _letters(name).startswith(typed)]
     hint = f"did you mean {meant[0]!r}? Use" if len(meant) == 1 else "use"
-    raise PlanError(f"{field}={reprlib.repr(value)} is not known", f"{hint} one of: {', '.join(names)}", field=field)
+    raise PlanError(f"{field}={brief(value)} is not known", f"{hint} one of: {', '.join(names)}", field=field)
 
 
 def _letters(name: str) -> str:

@@ -10,14 +10,14 @@ from eeplan._values import instance, whole
 from eeplan.errors import PlanError
 from eeplan.model import _caches as caches
 from eeplan.model._caches import Groups
-from eeplan.model._config import Config, Unmodelled
+from eeplan.model._config import TextConfig, Unmodelled
 from eeplan.model._layer_kinds import LayerKinds, full_every, pattern
 from eeplan.model._model import CacheGroup, Part
 
-Reader = Callable[[Config], Groups]
+Reader = Callable[[TextConfig], Groups]
 
 
-def usual(config: Config) -> Groups:
+def usual(config: TextConfig) -> Groups:
     """Attention, Mamba or a gated delta net in each layer, and DeepSeek's indexer beside MLA."""
     kinds = LayerKinds(config)
     if set(kinds["state"]) & {*kinds["full"], *kinds["sliding"]} and config.family not in READERS:
@@ -33,7 +33,7 @@ def usual(config: Config) -> Groups:
         yield from caches.indexer(config, kinds["full"])
 
 
-def _bailing_hybrid(config: Config) -> Groups:
+def _bailing_hybrid(config: TextConfig) -> Groups:
     period = config.number("layer_group_size")
     types = full_every(config, period, "linear_attention")
     if config.depth % period and config.get("layer_types") is None:
@@ -47,9 +47,10 @@ def _bailing_hybrid(config: Config) -> Groups:
     return _kimi_linear(config)
 
 
-def _compression_ratios(config: Config) -> list[tuple[int, bool]]:
+def _compression_ratios(config: TextConfig) -> list[tuple[int, bool]]:
     """For each layer of DeepSeek-V4: its tokens to a compressed cell or else 0, and whether it has an indexer."""
-    sparse, heavy = "compressed_sparse_attention", "heavily_compressed_attention"
+    sparse = "compressed_sparse_attention"
+    heavy = "heavily_compressed_attention"
     config = config.unnesting("compress_rates", compress_rate_csa=sparse, compress_rate_hca=heavy)
     by_type: dict[object, tuple[int, bool]] = {
         "sliding_attention": (0, False),
@@ -63,7 +64,7 @@ def _compression_ratios(config: Config) -> list[tuple[int, bool]]:
     return [known[entry] for entry in entries] + [known[0]] * config.drafts
 
 
-def _deepseek_v4(config: Config) -> Groups:
+def _deepseek_v4(config: TextConfig) -> Groups:
     """A window in every layer, and in most a compressed cache with the last inputs of its compressor."""
 
     def compressor(name: str, layers: list[int], size: int, ratio: int, *, overlaps: bool) -> CacheGroup:
@@ -88,7 +89,7 @@ def _deepseek_v4(config: Config) -> Groups:
             yield compressor("indexer_compressor", layers, key_size, ratio, overlaps=True)
 
 
-def _dory(config: Config) -> Groups:
+def _dory(config: TextConfig) -> Groups:
     first = config.number("n_input_layers", least=0)
     count = config.number(
         "n_recurrent_layers", default=config.depth - first - config.number("n_output_layers", least=0)
@@ -99,7 +100,7 @@ def _dory(config: Config) -> Groups:
     return caches.looped(usual(config), range(first, first + count), passes)
 
 
-def _dots3_note(config: Config) -> Groups:
+def _dots3_note(config: TextConfig) -> Groups:
     """MLA with an indexer, and windows of a wider MLA."""
     full = [layer for layer in range(config.depth) if layer < 2 or layer % 4 == 1]
     if config.get("use_sliding_window") is False:
@@ -127,18 +128,18 @@ def _dots3_note(config: Config) -> Groups:
         yield from caches.indexer(config, kinds["full"] if is_indexed else [])
 
 
-def _falcon_h1(config: Config) -> Groups:
+def _falcon_h1(config: TextConfig) -> Groups:
     channels = config.number("mamba_d_ssm", default=config.hidden_size() * config.number("mamba_expand", default=2))
     config.ignore("ssm_in_multiplier", "ssm_out_multiplier", "ssm_multipliers")
     head_size = channels // config.number("mamba_n_heads")
     return usual(config.overriding(layer_types=["hybrid"] * config.depth, mamba_d_head=head_size))
 
 
-def _gemma3n(config: Config) -> Groups:
+def _gemma3n(config: TextConfig) -> Groups:
     return caches.only(range(config.depth - config.number("num_kv_shared_layers", default=0)), usual(config))
 
 
-def _gemma4(config: Config) -> Groups:
+def _gemma4(config: TextConfig) -> Groups:
     """Its full layers have their own heads, which transformers saves in `per_layer_config` instead."""
     types = config.per_layer("layer_types") or full_every(config, 6, "sliding_attention")
     config = config.overriding(layer_types=[*types[:-1], "full_attention"])
@@ -151,7 +152,7 @@ def _gemma4(config: Config) -> Groups:
     return caches.only(owners, caches.attention(full, LayerKinds(config), windows=config))
 
 
-def _glm5_next(config: Config) -> Groups:
+def _glm5_next(config: TextConfig) -> Groups:
     config = config.defaulting(layer_types=full_every(config, 4, "linear_attention"))
     yield from _kimi_linear(config)
     config.ignore("index_kpool_always_select_tail", "index_kpool_compress")
@@ -159,7 +160,7 @@ def _glm5_next(config: Config) -> Groups:
     yield from caches.indexer(config, LayerKinds(config)["full"], pool=config.number("index_kpool"), tail=tail)
 
 
-def _hrm(config: Config) -> Groups:
+def _hrm(config: TextConfig) -> Groups:
     """transformers counts each pass through the stack as layers of its own, and a checkpoint does not."""
     if config.get("num_layers_per_stack"):
         return usual(config)
@@ -167,11 +168,11 @@ def _hrm(config: Config) -> Groups:
     return caches.looped(usual(config), range(config.depth), passes)
 
 
-def _hy_v4(config: Config) -> Groups:
+def _hy_v4(config: TextConfig) -> Groups:
     return usual(config.defaulting(index_topk_freq=4))
 
 
-def _inkling(config: Config) -> Groups:
+def _inkling(config: TextConfig) -> Groups:
     types = pattern(config, range(5, config.depth, 6), "hybrid", "hybrid_sliding")
     if config.get("local_layer_ids") is not None:
         types = pattern(config, config.numbers("local_layer_ids"), "hybrid_sliding", "hybrid")
@@ -198,7 +199,7 @@ def _inkling(config: Config) -> Groups:
     yield from caches.only(range(config.depth, config.depth + config.drafts), _inkling_layers(drafter))
 
 
-def _inkling_layers(config: Config) -> Groups:
+def _inkling_layers(config: TextConfig) -> Groups:
     """Four short convolutions beside each layer's attention. vLLM shards them all by KV head."""
     kinds = LayerKinds(config)
     windows = _sliding_sizes(config)
@@ -221,7 +222,7 @@ def _inkling_layers(config: Config) -> Groups:
         yield from caches.state(layers, heads, parts)
 
 
-def _sliding_sizes(config: Config) -> Config:
+def _sliding_sizes(config: TextConfig) -> TextConfig:
     """The sizes of the sliding layers, where "swa_" keys give them their own."""
     config.ignore("swa_num_attention_heads", "swa_rope_theta")
     return config.overriding(
@@ -231,7 +232,7 @@ def _sliding_sizes(config: Config) -> Config:
     )
 
 
-def _kimi_linear(config: Config) -> Groups:
+def _kimi_linear(config: TextConfig) -> Groups:
     config = config.unnesting("linear_attn_config", kda_layers="kda_layers")
     if config.get("layer_types") is None:
         if not config.get("kda_layers"):
@@ -243,7 +244,7 @@ def _kimi_linear(config: Config) -> Groups:
     yield from caches.delta_attention(config, kinds["state"])
 
 
-def _kolibri1_1(config: Config) -> Groups:
+def _kolibri1_1(config: TextConfig) -> Groups:
     """Its indexer reads the attention cache, and keeps none."""
     config.ignore(*(key for key in map(str, config.values) if key.startswith("index_")))
     if config.get("kv_source_layers") is None:
@@ -251,13 +252,13 @@ def _kolibri1_1(config: Config) -> Groups:
     return caches.only(_own_sources(config), caches.attention(config, LayerKinds(config)))
 
 
-def _own_sources(config: Config) -> list[int]:
+def _own_sources(config: TextConfig) -> list[int]:
     """The layers that read their own cache."""
     sources = config.per_layer("kv_source_layers") or ()
     return [layer for layer in config.layers if layer >= len(sources) or sources[layer] == layer]
 
 
-def _lfm(config: Config) -> Groups:
+def _lfm(config: TextConfig) -> Groups:
     """Layers with a convolution alone, which shards by channel."""
     if config.get("full_attn_idxs") is not None:
         types = pattern(config, config.numbers("full_attn_idxs"), "full_attention", "conv")
@@ -269,12 +270,12 @@ def _lfm(config: Config) -> Groups:
     yield from caches.state(kinds["state"], config.hidden_size(), [conv])
 
 
-def _longcat_flash(config: Config) -> Groups:
+def _longcat_flash(config: TextConfig) -> Groups:
     """Two attention blocks in each main layer."""
     return caches.looped(usual(config), range(config.depth), 2)
 
 
-def _mimo_v2(config: Config) -> Groups:
+def _mimo_v2(config: TextConfig) -> Groups:
     if is_local := config.per_layer("hybrid_layer_pattern"):
         config = config.defaulting(layer_types=["sliding_attention" if it else "full_attention" for it in is_local])
     full = [0, *range(5, config.depth, 6)]
@@ -286,7 +287,7 @@ def _mimo_v2(config: Config) -> Groups:
     return caches.attention(config, LayerKinds(config, drafts="sliding_attention"), windows=windows)
 
 
-def _minimax(config: Config) -> Groups:
+def _minimax(config: TextConfig) -> Groups:
     """Lightning attention keeps a square state for each query head."""
     kinds = LayerKinds(config.defaulting(layer_types=config.get("attn_type_list") or full_every(config, 2, "mamba", 0)))
     config.ignore("linear_attn_alpha_factor", "linear_attn_beta_factor")
@@ -295,7 +296,7 @@ def _minimax(config: Config) -> Groups:
     yield from caches.state(kinds["state"], config.query_heads(), [square])
 
 
-def _minimax_m3(config: Config) -> Groups:
+def _minimax_m3(config: TextConfig) -> Groups:
     config = config.unnesting(
         "sparse_attention_config",
         index_head_dim="sparse_index_dim",
@@ -313,7 +314,7 @@ def _minimax_m3(config: Config) -> Groups:
     yield from caches.indexer(config, kinds["indexed"])
 
 
-def _mistral_large4(config: Config) -> Groups:
+def _mistral_large4(config: TextConfig) -> Groups:
     """Some layers have no rope, and some read another's latent but keep an indexer of their own."""
     period = config.number("no_rope_layer_interval", default=4)
     has_rope = config.per_layer("no_rope_layers") or [(layer + 1) % period for layer in range(config.depth)]
@@ -325,12 +326,12 @@ def _mistral_large4(config: Config) -> Groups:
     yield from caches.indexer(config, kinds["full"])
 
 
-def _modernbert(config: Config) -> Groups:
+def _modernbert(config: TextConfig) -> Groups:
     types = full_every(config, config.number("global_attn_every_n_layers", default=3), "sliding_attention", 0)
     return usual(config.defaulting(layer_types=types).overriding(sliding_window=config.number("local_attention") // 2))
 
 
-def _qwen4(config: Config) -> Groups:
+def _qwen4(config: TextConfig) -> Groups:
     """A gated delta net, attention with a pooled indexer, and in a few layers a convolution over n-grams."""
     config = config.defaulting(full_attention_interval=4, index_head_dim=config.get("indexer_head_dim"))
     kinds = LayerKinds(config)
@@ -347,7 +348,7 @@ def _qwen4(config: Config) -> Groups:
         yield from caches.state(layers, 1, [conv, Part("token_ids", ngram - 1, "int64")], "state_ngram")
 
 
-def _rotary_size(config: Config) -> int:
+def _rotary_size(config: TextConfig) -> int:
     rope = instance("rope_parameters", config.get("rope_parameters") or {}, dict)
     share = rope.get("partial_rotary_factor") or config.get("partial_rotary_factor") or 1
     if not isinstance(share, int | float) or not 0 < share <= 1:
@@ -355,7 +356,13 @@ def _rotary_size(config: Config) -> int:
     return whole("the rotary size", int(caches.head_size(config) * share), 1)
 
 
-def _zamba(config: Config) -> Groups:
+def _step5(config: TextConfig) -> Groups:
+    if config.get("sparse_config"):
+        raise Unmodelled("the block summaries of its sparse_config")
+    return usual(config)
+
+
+def _zamba(config: TextConfig) -> Groups:
     """Mamba in every layer, and in some attention too, over an input twice as wide."""
     if config.get("layer_types", "layers_block_type") is None:
         raise Unmodelled("hybrid layers, with no layers_block_type to say which")
@@ -372,13 +379,14 @@ def _zamba(config: Config) -> Groups:
     return usual(config)
 
 
-def _zaya(config: Config) -> Groups:
+def _zaya(config: TextConfig) -> Groups:
     """Queries and keys pass through two convolutions, and half of each value comes from the token before."""
     if config.get("zaya_layers", "activation_func", "ffn_hidden_size"):
         raise Unmodelled("a config in its older form, which counts attention and experts as layers of their own")
     kinds = LayerKinds(config.defaulting(layer_types=["hybrid"] * config.depth))
     yield from caches.attention(config, kinds)
-    heads, size = caches.kv_heads(config), caches.head_size(config)
+    heads = caches.kv_heads(config)
+    size = caches.head_size(config)
     past = config.number("cca_time0") + config.number("cca_time1") - 2
     conv = Part("conv", (config.query_heads() + heads) * size * past, config.cells.compute)
     yield from caches.state(kinds["state"], 1, [conv, Part("value", heads * size // 2, config.cells.compute)])
@@ -407,6 +415,7 @@ READERS: dict[str, Reader] = {
     "mistral_large4": _mistral_large4,
     "modernbert-decoder": _modernbert,
     **dict.fromkeys(("qwen4", "qwen4_exp", "qwen4_moe"), _qwen4),
+    "step5": _step5,
     **dict.fromkeys(("zamba", "zamba2"), _zamba),
     "zaya": _zaya,
 }

@@ -1,15 +1,14 @@
 """Reads a Hugging Face `config.json` into a `Model`."""
 
-import reprlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import attrs
 
-from eeplan._values import whole
+from eeplan._values import brief, whole
 from eeplan.errors import PlanError
-from eeplan.model._config import Config, MissingKey, Unmodelled
+from eeplan.model._config import MissingKey, TextConfig, Unmodelled
 from eeplan.model._families import READERS, REFUSED, usual
 from eeplan.model._model import CacheGroup, Model
 
@@ -25,48 +24,53 @@ _FIXED_TOP_K = {"switch_transformers": 1, "nllb-moe": 2}
 def read(values: Mapping[str, Any], dtype: str | None, indexer_dtype: str | None) -> Model:
     if not isinstance(values, Mapping):
         raise PlanError(
-            f"config={reprlib.repr(values)} is not a parsed config.json",
+            f"config={brief(values)} is not a parsed config.json",
             "pass json.load(file) or config.to_dict(), or give the path to eeexec.load_model",
             field="config",
         )
-    config = Config(values, dtype, indexer_dtype)
+    config = TextConfig(values, dtype, indexer_dtype)
     groups = []
     unmodelled = ""
     try:
         groups = _groups(config)
     except Unmodelled as reason:
         unmodelled = str(reason)
-    is_dense = config.get("enable_moe_block", "is_moe") is False
+    experts = 0
+    top_k = 0
+    if config.get("enable_moe_block", "is_moe") is not False:
+        experts = _count(config, _EXPERTS)
+        top_k = _count(config, _TOP_K) or _FIXED_TOP_K.get(config.family, 0)
     return Model(
         config.depth,
         groups,
         draft_layers=config.drafts,
         query_heads=config.query_heads(default=0),
-        experts=0 if is_dense else _count(config, _EXPERTS),
-        top_k=0 if is_dense else _count(config, _TOP_K) or _FIXED_TOP_K.get(config.family, 0),
+        experts=experts,
+        top_k=top_k,
         unmodelled=unmodelled,
         name=config.name,
     )
 
 
-def _count(config: Config, keys: tuple[str, ...]) -> int:
+def _count(config: TextConfig, keys: tuple[str, ...]) -> int:
     """Some configs repeat a count for each layer, or for each modality."""
     counts = config.get(*keys)
     if not isinstance(counts, list | tuple) or not counts:
         return config.number(*keys, default=0)
     key = next(key for key in keys if config.values.get(key) is counts)
     if len({whole(key, count) for count in counts}) > 1:
-        raise PlanError(f"{key}={reprlib.repr(counts)} differs from layer to layer", "give one count", field=key)
+        raise PlanError(f"{key}={brief(counts)} differs from layer to layer", "give one count", field=key)
     return int(counts[0])
 
 
-def _groups(config: Config) -> list[CacheGroup]:
+def _groups(config: TextConfig) -> list[CacheGroup]:
     if config.family in REFUSED:
         raise Unmodelled(REFUSED[config.family])
     if any(config.get(key) for key in _CROSS_ATTENTION):
         raise Unmodelled("cross-attention")
     reader = READERS.get(config.family, usual)
-    if reader is usual and (uneven := [k for k in config.strange_keys() if k.startswith(("compress_", "block_conf"))]):
+    uneven = [key for key in config.strange_keys() if key.startswith(("compress_", "block_conf"))]
+    if uneven and reader is usual:  # Such a config may lack the usual sizes, which is no fault of its own.
         raise Unmodelled(f"a cache shaped by {', '.join(uneven)}")
     try:
         groups = _joined(group for view in config.by_layer() for group in reader(view))

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from eeplan._values import items
-from eeplan.model._config import Config, Unmodelled
+from eeplan.model._config import TextConfig, Unmodelled
 from eeplan.model._model import MAX_LAYERS
 
 # The kinds of a layer's caches, by the name of its type.
@@ -31,7 +31,7 @@ _ALL_SLIDING = (
 class LayerKinds:
     """`kinds["sliding"]` lists the config's layers that have such a cache."""
 
-    def __init__(self, config: Config, *, drafts: str = "full_attention") -> None:
+    def __init__(self, config: TextConfig, *, drafts: str = "full_attention") -> None:
         types = list(_layer_types(config))
         if len(types) < config.depth + config.drafts:
             listed = items("mtp_layer_types", config.get("mtp_layer_types") or (), MAX_LAYERS)
@@ -46,18 +46,18 @@ class LayerKinds:
         return [layer for layer, kinds in self._kinds.items() if kind in kinds]
 
 
-def pattern(config: Config, chosen: Iterable[int], their_type: str, other_type: str) -> list[str]:
+def pattern(config: TextConfig, chosen: Iterable[int], their_type: str, other_type: str) -> list[str]:
     """Layer types in which the `chosen` layers have one type, and all the rest another."""
     members = set(chosen)
     return [their_type if layer in members else other_type for layer in range(config.depth)]
 
 
-def full_every(config: Config, period: int, other_type: str, offset: int = -1) -> list[str]:
+def full_every(config: TextConfig, period: int, other_type: str, offset: int = -1) -> list[str]:
     """Layer types with full attention in one layer of each `period`: by default the last."""
     return pattern(config, range(offset % period, config.depth, period), "full_attention", other_type)
 
 
-def _layer_types(config: Config) -> Sequence[Any]:
+def _layer_types(config: TextConfig) -> Sequence[Any]:
     if named := config.per_layer("layer_types", "layers_block_type", "hybrid_override_pattern", "attn_type_list"):
         config.ignore("global_attn_every_n_layers")  # It only repeats the list.
         return named
@@ -77,7 +77,7 @@ def _layer_types(config: Config) -> Sequence[Any]:
     return _window_pattern(config)
 
 
-def _window_pattern(config: Config) -> list[str]:
+def _window_pattern(config: TextConfig) -> list[str]:
     layers = range(config.depth)
     if isinstance(letters := config.get("sliding_window_pattern"), str) and letters:
         local = [layer for layer in layers if letters[layer % len(letters)] == "L"]

@@ -10,9 +10,9 @@ import pytest
 from eeplan import CacheGroup, Layout, Model, Part, PlanError, kv
 from eeplan.kv.rooms import _messages
 from eeplan.kv.rooms._decode import DecodeRoom
-from eeplan.kv.rooms._effects import Cancel, Failure, Receive, Send, Status, Tell, WriteAux
-from eeplan.kv.rooms._messages import Abort, Open, Prompt
-from eeplan.kv.rooms._pair import PAGES, Instance
+from eeplan.kv.rooms._effects import Cancel, PostReceive, PostSend, RoomFailure, RoomStatus, Tell, WriteAux
+from eeplan.kv.rooms._messages import Abort, Open, PromptDigest
+from eeplan.kv.rooms._pair import PAGES, ServerInstance
 from eeplan.kv.rooms._prefill import PrefillRoom
 
 KINDS = {PAGES: "full", "swa": "full", "mamba": "state", "ring": "state"}
@@ -22,7 +22,7 @@ WINDOW = 10
 def instance(heads=4, *, tp=1, pp=1, page=4, weights="a"):
     model = Model(3, [CacheGroup("attention", range(3), heads, [Part("key", 8)])])
     layout = Layout(tp=tp, pp=pp, block_size=page, convention="sglang")
-    return Instance(model=model, layout=layout, terms={"weights": weights})
+    return ServerInstance(model=model, layout=layout, terms={"weights": weights})
 
 
 def hybrid(tables, *, tp=1, pp=1, page=4):
@@ -33,11 +33,11 @@ def hybrid(tables, *, tp=1, pp=1, page=4):
     ]
     layout = Layout(tp=tp, pp=pp, block_size=page, convention="sglang")
     others = {table: table for table in tables if table != PAGES}
-    return Instance(model=Model(len(groups), groups), layout=layout, terms={}, tables=others)
+    return ServerInstance(model=Model(len(groups), groups), layout=layout, terms={}, tables=others)
 
 
 def prompt(length, token=1):
-    return Prompt.of([token] * length, first_placeholder=1000)
+    return PromptDigest.of([token] * length, first_placeholder=1000)
 
 
 class Request:
@@ -137,11 +137,11 @@ def test_every_cell_that_decode_lacks_arrives_once_from_its_own_slot(seed):
     request = Request(prefill, decode, length, cached=cached, number=seed + 1, seed=seed)
     for step in rng.sample([request.arrive, request.open], 2):
         step()
-    assert {request.rooms[who].status for who in request.prefills} == {Status.WAITING}
+    assert {request.rooms[who].status for who in request.prefills} == {RoomStatus.WAITING}
     (start,) = {request.rooms[who].first_token for who in request.prefills}
     assert start % page == 0 and cached - page < start <= cached
     for stop in [*range(start + 2 * page, length, 2 * page), length]:
-        assert Status.SUCCESS not in request.statuses()
+        assert RoomStatus.SUCCESS not in request.statuses()
         request.compute(range(start, stop))
         start = stop
         if rng.random() < 0.5:
@@ -150,10 +150,10 @@ def test_every_cell_that_decode_lacks_arrives_once_from_its_own_slot(seed):
 
     if page == decode_page and cached < length:  # The last page moves whole.
         length += -length % page
-    sends = {(who.port, send.name): send.transfer for who, send in request.effects[Send]}
+    sends = {(who.port, send.name): send.transfer for who, send in request.effects[PostSend]}
     arrived = Counter()
     unread = {(rank, name, leg.dst) for (rank, name), transfer in sends.items() for leg in transfer.sends(rank)}
-    for who, (name, transfer, senders) in request.effects[Receive]:
+    for who, (name, transfer, senders) in request.effects[PostReceive]:
         for leg in transfer.receives(who.port):
             assert sends[leg.src, name] == transfer
             assert senders[leg.src] == ("prefill", leg.src + 1)
@@ -174,10 +174,10 @@ def test_every_cell_that_decode_lacks_arrives_once_from_its_own_slot(seed):
     rows = {who.port: effect.row[0] for who, effect in request.effects[WriteAux]}
     assert len(rows) == len(request.effects[WriteAux]) == decode.layout.ranks
     assert min(rows.values()) == rows[0] == prefill.layout.ranks - prefill.layout.tp
-    for who, _ in request.effects[Send] + request.effects[Receive]:
-        assert request.rooms[who].status is Status.TRANSFERRING
+    for who, _ in request.effects[PostSend] + request.effects[PostReceive]:
+        assert request.rooms[who].status is RoomStatus.TRANSFERRING
         request.event(who, "moved")
-    assert request.statuses() == {Status.SUCCESS}
+    assert request.statuses() == {RoomStatus.SUCCESS}
 
 
 def _slots(request, who, group):
@@ -209,15 +209,15 @@ def test_windows_and_states_arrive_once_with_the_last_chunk(seed):
     request.open()
     start = request.rooms[request.prefills[0]].first_token
     for stop in [*range(start + 12, length, 12), length]:
-        assert Status.SUCCESS not in request.statuses()
-        assert not any("states" in send.name for _, send in request.effects[Send])
+        assert RoomStatus.SUCCESS not in request.statuses()
+        assert not any("states" in send.name for _, send in request.effects[PostSend])
         request.compute(range(start, stop))
         request.deliver()
         start = stop
 
-    sends = {(who.port, send.name): send.transfer for who, send in request.effects[Send]}
+    sends = {(who.port, send.name): send.transfer for who, send in request.effects[PostSend]}
     arrived = Counter()
-    for who, (name, transfer, senders) in request.effects[Receive]:
+    for who, (name, transfer, senders) in request.effects[PostReceive]:
         for leg in transfer.receives(who.port):
             assert sends[leg.src, name] == transfer and leg.src in senders
             position_at = {slot: at for at, slot in _slots(request, request.prefills[leg.src], leg.group).items()}
@@ -233,9 +233,9 @@ def test_windows_and_states_arrive_once_with_the_last_chunk(seed):
         for head in (shard.heads if shard.layers else ())
         for position in _slots(request, who, group)
     }
-    for who, _ in request.effects[Send] + request.effects[Receive]:
+    for who, _ in request.effects[PostSend] + request.effects[PostReceive]:
         request.event(who, "moved")
-    assert request.statuses() == {Status.SUCCESS}
+    assert request.statuses() == {RoomStatus.SUCCESS}
 
 
 def test_a_window_needs_pages_on_prefill_that_fill_decodes():
@@ -260,7 +260,7 @@ def test_tables_that_do_not_cover_decodes_fail_on_both_sides(states, reason):
     (who,) = request.prefills
     request.event(who, "computed", 30, request.pages(who, range(30)), b"", states)
     request.deliver()
-    assert request.statuses() == {Status.FAILED} and not request.effects[Send]
+    assert request.statuses() == {RoomStatus.FAILED} and not request.effects[PostSend]
     assert reason in request.reasons().pop()
 
 
@@ -268,19 +268,19 @@ def test_servers_that_differ_in_a_term_fail_on_both_sides():
     request = Request(instance(weights="a"), instance(tp=2, weights="b"), 10)
     request.arrive()
     request.open()
-    assert request.statuses() == {Status.FAILED}
+    assert request.statuses() == {RoomStatus.FAILED}
     assert request.reasons() == {
         "the two servers differ in their weights: prefill has a and decode has b; start both with the same"
     }
 
 
 def test_another_prompt_fails_but_another_hash_of_an_image_does_not():
-    assert Prompt.of([5, 1234], first_placeholder=1000) == Prompt.of([5, 4321], first_placeholder=1000)
+    assert PromptDigest.of([5, 1234], first_placeholder=1000) == PromptDigest.of([5, 4321], first_placeholder=1000)
     request = Request(instance(), instance(tp=2), 10)
     request.open()
     request.arrive(token=2)
     request.deliver()
-    assert request.statuses() == {Status.FAILED}
+    assert request.statuses() == {RoomStatus.FAILED}
     assert "different prompts" in request.reasons().pop()
 
 
@@ -306,11 +306,11 @@ def test_nothing_is_written_after_a_failure():
     request.arrive()
     request.open()
     request.compute(range(10))
-    request.event(request.decodes[0], "failed", Failure("the client left", requested=True))
+    request.event(request.decodes[0], "failed", RoomFailure("the client left", requested=True))
     request.deliver()
-    assert not request.effects[Receive] and not request.effects[WriteAux]
+    assert not request.effects[PostReceive] and not request.effects[WriteAux]
     assert {who for who, _ in request.effects[Cancel]} == set(request.rooms)
-    assert {room.failure for room in request.rooms.values()} == {Failure("the client left", requested=True)}
+    assert {room.failure for room in request.rooms.values()} == {RoomFailure("the client left", requested=True)}
 
 
 def test_only_a_clients_abort_undoes_decodes_success():
@@ -320,8 +320,8 @@ def test_only_a_clients_abort_undoes_decodes_success():
     request.compute(range(8, 8))
     request.deliver()
     room = request.rooms[request.decodes[0]]
-    assert room.lost(request.prefills[0], "it died")[0].status is Status.SUCCESS
-    assert room.failed(Failure("the client left", requested=True))[0].status is Status.FAILED
+    assert room.lost(request.prefills[0], "it died")[0].status is RoomStatus.SUCCESS
+    assert room.failed(RoomFailure("the client left", requested=True))[0].status is RoomStatus.FAILED
 
 
 def test_a_stage_whose_ranks_disagree_on_their_pages_fails():

@@ -61,6 +61,11 @@ FORMATS = {
     "glm ring": Format(
         "KPOOL_TAIL", (16, 16), torch.bfloat16, ring=8, fields={"num_kv_heads": 2, "dcp_sharded": False}
     ),
+    "hy indexer": Format("HYV4_FLASH_INDEXPOOL", (128, 4), ratio=4, fields={"max_tp_shards": 1}),
+    "hy ring": Format("HYV4_FLASH_INDEXPOOL_TAIL", (524,), torch.float32, ring=4, fields={"dcp_sharded": False}),
+    "sm120 latent": Format(
+        "FLASHINFER_MLA_SPARSE_SM120", (528,), fields={"max_tp_shards": 1, "state_content_bytes": 528}
+    ),
     "qwen indexer": Format("QWEN4_EXP_QSA_INDEXER", (32,), torch.bfloat16, ratio=4),
     "qwen ring": Format("QWEN4_EXP_QSA_INDEXER", (32,), torch.bfloat16, ring=4),
     "minimax indexer": Format("MINIMAX_M3_SPARSE_INDEXER", (32,), torch.bfloat16),

@@ -18,6 +18,7 @@ pytestmark = pytest.mark.interface
 every_version = pytest.mark.parametrize("wheel", official.VERSIONS, indirect=True)
 PACKED = {"order": "BLHNC"}  # Pages of different sizes lie side by side in a block.
 GLM = ("mla", "glm indexer", "glm ring") * 2
+HY = ("sm120 latent", "hy indexer", "hy ring") * 2
 QWEN = ("full", "qwen indexer", "qwen ring") * 2
 
 
@@ -32,7 +33,7 @@ def test_deepseek_v4_on_and_off_every_boundary(pair):
 
 @pytest.mark.parametrize(
     "kinds",
-    [DEEPSEEK_V4, GLM, QWEN, ("v4 window", "v4 plain", "v4 mxfp4 indexer"), ("full", "minimax indexer")],
+    [DEEPSEEK_V4, GLM, HY, QWEN, ("v4 window", "v4 plain", "v4 mxfp4 indexer"), ("full", "minimax indexer")],
     ids=lambda kinds: kinds[1],
 )
 def test_with_a_prefix_that_decode_has(pair, kinds):

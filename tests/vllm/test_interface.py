@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import inspect
+import re
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -159,7 +160,14 @@ def test_the_back_ends_that_it_accepts_are_the_wheels():
     sources = "".join(
         path.read_text() for part in ("v1/attention/backends", "models") for path in root.glob(f"{part}/**/*.py")
     )
-    assert [name for name in FORMATS if f'return "{name}"' not in sources] == []
+    assert [name for name in FORMATS if not re.search(f'(return |backend_name=)"{name}"', sources)] == []
+
+
+def test_the_back_ends_that_vllm_chooses_on_cuda_are_accepted():
+    platform = (peers.wheel("vllm", official.NEWEST) / "vllm/platforms/cuda.py").read_text()
+    priorities = platform.partition("def _get_backend_priorities(")[2].partition("\ndef ")[0]
+    chosen = set(re.findall(r"AttentionBackendEnum\.(\w+)", priorities))
+    assert chosen - FORMATS.keys() == {"TURBOQUANT"}  # the last resort, for its own cache types
 
 
 def test_without_vllm_the_module_imports_and_the_class_says_what_is_missing():

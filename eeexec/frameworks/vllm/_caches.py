@@ -19,7 +19,7 @@ from eeexec.frameworks.vllm._versions import LayerCache, is_draft, layer_cache
 from eeexec.frameworks.vllm_ascend import _pages as ascend
 from eeexec.kv import Cache
 from eeplan import CacheGroup, Layout, Model, Part, PlanError
-from eeplan._handoff._instance import Instance, Place
+from eeplan._handoff._instance import GroupTable, Instance
 from eeplan.layout import Convention
 from eeplan.model._model import Kind
 
@@ -27,7 +27,7 @@ from eeplan.model._model import Kind
 class _Shape(NamedTuple):
     """What caches must share to be one `CacheGroup`."""
 
-    place: Place
+    place: GroupTable
     kind: Kind
     window: int
     tokens_per_cell: int
@@ -77,7 +77,7 @@ def _cells(config: Any, cache: LayerCache, given: Any) -> list[Cells]:
 
 def _shape(cache: LayerCache, cells: Cells) -> _Shape:
     return _Shape(
-        place=Place(cache.table, cache.scratch),
+        place=GroupTable(cache.table, cache.scratch),
         kind=cache.kind,
         window=cache.window,
         tokens_per_cell=cache.tokens_per_cell,
@@ -137,7 +137,9 @@ def _check_own_memory(views: dict[str, dict[_Shape, tuple[torch.Tensor, ...]]]) 
 
 def translate(config: Any, cache_config: Any, tensors: dict[str, Any], *, draft: bool) -> tuple[Instance, Cache]:
     """This engine and this rank's cache, with or without the `draft` layers. A collective."""
-    mine, views, part_filled = [], {}, set()
+    mine: list[_Layer] = []
+    views = {}
+    part_filled = set()
     for table, group in enumerate(cache_config.kv_cache_groups):
         for name in group.layer_names:
             if _reads_anothers_cache(config, name):

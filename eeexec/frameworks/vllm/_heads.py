@@ -11,7 +11,8 @@ _ATTENTION_GROUPS = ("attention", "sliding", "chunked")
 
 
 def total_heads(config: Any, cache: LayerCache) -> int:
-    spec, tp = cache.spec, config.parallel_config.tensor_parallel_size
+    spec = cache.spec
+    tp = config.parallel_config.tensor_parallel_size
     check_dealing(config, cache)
     if spec.num_kv_heads > 1 or tp == 1:
         return int(spec.num_kv_heads * tp)
@@ -21,7 +22,8 @@ def total_heads(config: Any, cache: LayerCache) -> int:
 
 def check_dealing(config: Any, cache: LayerCache) -> None:
     """Decode context parallelism must deal out whole cells, and leave a ring whole on every rank."""
-    parallel, spec = config.parallel_config, cache.spec
+    parallel = config.parallel_config
+    spec = cache.spec
     if parallel.decode_context_parallel_size == 1:
         return
     if cache.kind == "ring" and spec.dcp_sharded:

@@ -18,15 +18,28 @@ Views = tuple[torch.Tensor, ...]
 
 # Back ends whose pages are what they seem, unless their spec says that they are packed.
 PLAIN = (
-    "FLASH_ATTN", "FLASH_ATTN_DIFFKV", "FLASHINFER", "FLEX_ATTENTION", "TRITON_ATTN", "TRITON_ATTN_DIFFKV",
-    "ROCM_AITER_UNIFIED_ATTN", "CPU_MLA", "CUTLASS_MLA", "FLASH_ATTN_MLA", "FLASH_ATTN_MLA_SPARSE", "FLASHINFER_MLA",
-    "FLASHINFER_MLA_SPARSE", "FLASHMLA", "FLASHMLA_SPARSE", "TRITON_MLA", "CompressorBackend",
-    "DOTS3_NOTE_PADDED_MLA_SPARSE", "INKLING_SCONV_SWA", "QWEN4_EXP_QSA_INDEXER", "QWEN4_EXP_QSA_TRITON",
+    # Keys and values
+    "FLASH_ATTN", "FLASH_ATTN_DIFFKV", "FLASHINFER", "FLASHINFER_TS", "FLEX_ATTENTION", "ROCM_AITER_UNIFIED_ATTN",
+    "TRITON_ATTN", "TRITON_ATTN_DIFFKV", "TRITON_FLASH_ATTN", "TRITON_FLASHINFER",
+    # MLA
+    "AITER_TRITON_MLA", "CPU_MLA", "CUTLASS_MLA", "FLASH_ATTN_MLA", "FLASHINFER_MLA", "FLASHMLA",
+    "KIMI_K3_KV_BALANCED_MLA", "ROCM_AITER_MLA", "TOKENSPEED_MLA", "TRITON_MLA",
+    # Sparse MLA
+    "DOTS3_NOTE_PADDED_MLA_SPARSE", "FLASH_ATTN_MLA_SPARSE", "FLASH_ATTN_MLA_SPARSE_FA4", "FLASHINFER_MLA_SPARSE",
+    "FLASHINFER_MLA_SPARSE_SM90", "FLASHINFER_MLA_SPARSE_SM120", "FLASHMLA_SPARSE",
+    # One family's own
+    "CompressorBackend", "HYV4_FLASH_INDEXPOOL_TAIL", "INKLING_SCONV_SWA", "QWEN4_EXP_QSA_INDEXER",
+    "QWEN4_EXP_QSA_TRITON",
 )  # fmt: skip
-# The bytes of packed cells that keep a token's scales beside its values: 656 for fp8_ds_mla, 352 for nvfp4_ds_mla.
-_INLINE_SCALES = {"FLASHMLA_SPARSE": (656, 352), "FLASHINFER_MLA_SPARSE": (352,)}
+# The bytes of packed cells that keep a token's scales beside its values: 656 for fp8_ds_mla, or 528 without rope, and
+# 352 for nvfp4_ds_mla.
+_INLINE_SCALES = {
+    "FLASHMLA_SPARSE": (656, 352),
+    "FLASHINFER_MLA_SPARSE": (352,),
+    "FLASHINFER_MLA_SPARSE_SM120": (656, 528),
+}
 # One head that every rank holds, though the spec does not say so.
-_REPLICATED = ("KPOOL_TAIL", "MINIMAX_M3_SPARSE_INDEXER", "QWEN4_EXP_QSA_INDEXER")
+_REPLICATED = ("HYV4_FLASH_INDEXPOOL_TAIL", "KPOOL_TAIL", "MINIMAX_M3_SPARSE_INDEXER", "QWEN4_EXP_QSA_INDEXER")
 
 
 class Cells(NamedTuple):
@@ -37,7 +50,7 @@ class Cells(NamedTuple):
     views: Views  # each [block, token, head, ...]
 
 
-class _Pages(NamedTuple):
+class _BackendPages(NamedTuple):
     name: str
     backend: str
     spec: Any
@@ -86,16 +99,16 @@ def page_views(name: str, spec: Any, module: Any, tensor: Any) -> Views:
         raise unknown(
             "vllm", f"{name} has {backend} pages; use an --attention-backend such as FLASH_ATTN or TRITON_ATTN"
         )
-    return read(_Pages(name, backend, spec, module, tensor))
+    return read(_BackendPages(name, backend, spec, module, tensor))
 
 
-def _plain(pages: _Pages) -> Views:
+def _plain(pages: _BackendPages) -> Views:
     if pages.is_packed and not _has_inline_scales(pages):
         raise pages.unreadable()
     return (pages.tensor.transpose(1, 2),)
 
 
-def _has_inline_scales(pages: _Pages) -> bool:
+def _has_inline_scales(pages: _BackendPages) -> bool:
     if pages.spec.num_head_slots is not None:
         return False
     if pages.backend == "TRITON_ATTN":
@@ -103,9 +116,10 @@ def _has_inline_scales(pages: _Pages) -> bool:
     return pages.spec.state_content_bytes in _INLINE_SCALES.get(pages.backend, ())
 
 
-def _cpu(pages: _Pages) -> Views:
+def _cpu(pages: _BackendPages) -> Views:
     """A head's page is its keys as columns, then its values as rows."""
-    tensor, isa = pages.tensor, getattr(pages.module, "isa", None)
+    tensor = pages.tensor
+    isa = getattr(pages.module, "isa", None)
     if pages.is_packed:
         raise pages.unreadable()
     if isa not in ("vec", "vec16") or tensor.element_size() == 1:
@@ -115,7 +129,7 @@ def _cpu(pages: _Pages) -> Views:
     return keys.unflatten(2, (-1, tokens)).permute(0, 3, 1, 2), values.unflatten(2, (tokens, -1)).transpose(1, 2)
 
 
-def _scales_after_values(pages: _Pages, scale_bytes: int) -> Views:
+def _scales_after_values(pages: _BackendPages, scale_bytes: int) -> Views:
     """A page of one head that is all its positions' values, then all their scales."""
     blocks, _, positions, cell_bytes = pages.tensor.shape
     values = positions * (cell_bytes - scale_bytes)
@@ -123,7 +137,7 @@ def _scales_after_values(pages: _Pages, scale_bytes: int) -> Views:
     return tuple(part.unflatten(1, (positions, 1, -1)) for part in (page[:, :values], page[:, values:]))
 
 
-def _deepseek_indexer(pages: _Pages) -> Views:
+def _deepseek_indexer(pages: _BackendPages) -> Views:
     """128 elements of FP8 or, in DeepSeek-V4, of MXFP4. Either way their scales take 4 bytes."""
     cells = (132, 68) if pages.backend == "DEEPSEEK_V4_INDEXER" else (132,)
     if pages.is_packed or pages.tensor.shape[3] not in cells:
@@ -131,7 +145,7 @@ def _deepseek_indexer(pages: _Pages) -> Views:
     return _scales_after_values(pages, 4)
 
 
-def _deepseek_v4(pages: _Pages) -> Views:
+def _deepseek_v4(pages: _BackendPages) -> Views:
     if pages.tensor.dtype != torch.uint8:
         return _plain(pages)
     if pages.tensor.shape[3] != 584:
@@ -139,9 +153,10 @@ def _deepseek_v4(pages: _Pages) -> Views:
     return _scales_after_values(pages, 8)
 
 
-def _flashinfer(pages: _Pages) -> Views:
+def _flashinfer(pages: _BackendPages) -> Views:
     """An NVFP4 page is all its keys, their scales, all its values and theirs."""
-    tensor, heads = pages.tensor, pages.spec.num_kv_heads
+    tensor = pages.tensor
+    heads = pages.spec.num_kv_heads
     if pages.spec.num_head_slots is None:
         return _plain(pages)
     if not pages.spec.kv_quant_mode.is_nvfp4 or pages.spec.num_head_slots != 2 * heads:
@@ -162,30 +177,30 @@ def _flashinfer(pages: _Pages) -> Views:
     return tuple(part.unflatten(1, (tokens, heads, -1)) for part in parts)
 
 
-def _key_and_gate(pages: _Pages) -> Views:
+def _key_and_gate(pages: _BackendPages) -> Views:
     """GLM5-Next's ring stores the two as if they were heads."""
     if pages.is_packed or pages.tensor.shape[1] != 2:
         raise pages.unreadable()
     return tuple(pages.tensor.transpose(1, 2).split(1, 2))
 
 
-def _minimax_indexer(pages: _Pages) -> Views:
+def _minimax_indexer(pages: _BackendPages) -> Views:
     if pages.tensor.dtype == torch.uint8:  # NVFP4
         raise pages.unreadable()
     return _plain(pages)
 
 
-def _minimax_attention(pages: _Pages) -> Views:
+def _minimax_attention(pages: _BackendPages) -> Views:
     if pages.spec.kv_quant_mode.is_nvfp4:
         raise pages.unreadable()
     return _plain(pages)
 
 
-FORMATS: dict[str, Callable[[_Pages], Views]] = {
+FORMATS: dict[str, Callable[[_BackendPages], Views]] = {
     **dict.fromkeys(PLAIN, _plain),
     "CPU_ATTN": _cpu,
     "FLASHINFER": _flashinfer,
-    **dict.fromkeys(("DEEPSEEK_V32_INDEXER", "DEEPSEEK_V4_INDEXER"), _deepseek_indexer),
+    **dict.fromkeys(("DEEPSEEK_V32_INDEXER", "DEEPSEEK_V4_INDEXER", "HYV4_FLASH_INDEXPOOL"), _deepseek_indexer),
     **dict.fromkeys(("DEEPSEEK_SPARSE_SWA", "FLASHMLA_SPARSE_DSV4", "FLASHINFER_MLA_SPARSE_DSV4"), _deepseek_v4),
     "KPOOL_TAIL": _key_and_gate,
     **dict.fromkeys(("MINIMAX_M3_SPARSE", "CUTLASS_MSA", "TRITON_MSA"), _minimax_attention),

@@ -29,8 +29,10 @@ class SchedulerSide:
     _kv_cache_manager: Any  # vLLM binds it.
 
     def __init__(self, vllm_config: Any, kv_cache_config: Any, options: Options, observations: Observations) -> None:
-        self._config, self._cache_config = vllm_config, kv_cache_config
-        self._options, self._observations = options, observations
+        self._config = vllm_config
+        self._cache_config = kv_cache_config
+        self._options = options
+        self._observations = observations
         self._prefill = Prefill()
         self._started: Decode | None = None
 
@@ -169,7 +171,9 @@ class SchedulerSide:
         if not self._prefill.offers(request_id) or request.status.name not in _COMPLETED:
             self._prefill = self._prefill.finish(request_id, None)
             return False, None
-        me, prompt, tokens = self._decode.me, self._prompt(request), request.num_prompt_tokens
+        me = self._decode.me
+        prompt = self._prompt(request)
+        tokens = request.num_prompt_tokens
         offer = Offer(
             name=uuid.uuid4().hex,
             prompt=prompt.digest(tokens),

@@ -29,7 +29,8 @@ def _projections(module: Any) -> tuple[tuple[_Projection, ...], str | None] | No
     """A layer's projections in the order of its channels, and the one whose heads its temporal state has, if any."""
     classes = {each.__name__ for each in type(module).__mro__}
     if "MambaMixer2" in classes:
-        groups, size = module.norm.n_groups, module.ssm_state_size  # The layer's own count includes replicas.
+        groups = module.norm.n_groups  # The layer's own count includes replicas.
+        size = module.ssm_state_size
         x = _Projection("x", module.num_heads, module.head_dim)
         return (x, _Projection("B", groups, size), _Projection("C", groups, size)), "x"
     if "QwenGatedDeltaNetAttention" in classes:
@@ -45,7 +46,8 @@ def _projections(module: Any) -> tuple[tuple[_Projection, ...], str | None] | No
 
 
 def state_cells(config: Any, cache: LayerCache, given: Any) -> list[Cells]:
-    spec, tp = cache.spec, config.parallel_config.tensor_parallel_size
+    spec = cache.spec
+    tp = config.parallel_config.tensor_parallel_size
     is_apart = isinstance(given, tuple | list)  # vllm-ascend gives a tensor for each state.
     if is_apart:
         pages = tuple(state.view(len(state), 1, 1, -1).view(torch.uint8) for state in given)
@@ -66,7 +68,8 @@ def state_cells(config: Any, cache: LayerCache, given: Any) -> list[Cells]:
 def _states(page: torch.Tensor, spec: Any) -> list[torch.Tensor]:
     """A page is each state in turn."""
     alignment = getattr(spec, "state_alignment", 1)
-    states, offset = [], 0
+    states = []
+    offset = 0
     for shape, dtype in zip(spec.shapes, spec.dtypes, strict=True):
         size = math.prod(shape) * dtype.itemsize
         states.append(page[:, 0, 0, offset : offset + size].view(dtype).view(-1, *shape))

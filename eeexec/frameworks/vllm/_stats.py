@@ -29,11 +29,12 @@ class Observations:
         self._data.setdefault("failures", []).append([stage, cause])
 
     def take(self) -> Data:
-        data, self._data = self._data, {}
+        data = self._data
+        self._data = {}
         return data
 
 
-class _Stats:
+class _ConnectorStats:
     data: Data
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -45,14 +46,15 @@ class _Stats:
     def is_empty(self) -> bool:
         return not self.data
 
-    def aggregate(self, other: "_Stats") -> "_Stats":
+    def aggregate(self, other: "_ConnectorStats") -> "_ConnectorStats":
         for name, values in other.data.items():
             self.data.setdefault(name, []).extend(values)
         return self
 
     def reduce(self) -> dict[str, int | float]:
         """For vLLM's periodic log line. Each rank's part of a request counts as a fetch."""
-        seconds, sizes = self.data.get("fetch_seconds", []), self.data.get("fetch_bytes", [])
+        seconds = self.data.get("fetch_seconds", [])
+        sizes = self.data.get("fetch_bytes", [])
         summary: dict[str, int | float] = {"Fetches": len(seconds)}
         if seconds:
             summary["Mean fetch (ms)"] = round(1000 * statistics.fmean(seconds), 1)
@@ -66,7 +68,7 @@ class _Stats:
 
 @functools.cache
 def _stats_class(base: type) -> type:
-    return type("EeplanConnectorStats", (_Stats, base), {})
+    return type("EeplanConnectorStats", (_ConnectorStats, base), {})
 
 
 def stats_of(data: Data | None) -> Any:

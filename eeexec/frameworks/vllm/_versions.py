@@ -50,11 +50,13 @@ def is_draft(config: Any, name: str) -> bool:
 
 def layer_cache(config: Any, table: int, group: Any, name: str) -> LayerCache:
     if hasattr(group, "manager_config"):
-        spec, rule = group.kv_cache_specs[name], group.manager_config.params
+        spec = group.kv_cache_specs[name]
+        rule = group.manager_config.params
         _known(name, type(spec).__name__, _SPECS_WITH_MANAGERS)
         kind = _KIND_BY_MANAGER[_known(name, group.manager_config.manager_cls.__name__, _KIND_BY_MANAGER)]
     else:
-        spec = rule = getattr(group.kv_cache_spec, "kv_cache_specs", {}).get(name, group.kv_cache_spec)
+        spec = getattr(group.kv_cache_spec, "kv_cache_specs", {}).get(name, group.kv_cache_spec)
+        rule = spec
         kind = _KIND_BY_SPEC[_known(name, type(spec).__name__, _KIND_BY_SPEC)]
     return LayerCache(
         name=name,
@@ -80,7 +82,10 @@ def _window(name: str, kind: Kind, spec: Any, rule: Any) -> int:
 
 def _tokens_per_cell(name: str, kind: Kind, spec: Any) -> int:
     ratio = 1 if kind == "state" else spec.tokens_per_state
-    if ratio != 1 and (kind != "full" or not isinstance(ratio, int) or spec.block_size % ratio):
+    if ratio == 1:
+        return 1
+    has_whole_cells = isinstance(ratio, int) and spec.block_size % ratio == 0
+    if kind != "full" or not has_whole_cells:
         raise unknown("vllm", f"{name} has {ratio} tokens to a cell, in {kind} blocks of {spec.block_size}")
     return int(ratio)
 

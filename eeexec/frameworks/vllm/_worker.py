@@ -19,7 +19,7 @@ from eeplan._handoff._instance import Instance
 from eeplan._handoff._launch import check_buffer_device
 from eeplan._handoff._offer import Offer
 from eeplan._handoff._options import LONGEST_HOLD_SECONDS, Options
-from eeplan._handoff._orders import Fetch, Notice, Orders
+from eeplan._handoff._orders import Fetch, HoldNotice, Orders
 
 
 class _Fetching(NamedTuple):
@@ -32,8 +32,10 @@ class WorkerSide:
     """No hook waits for a transfer. vLLM acts on a request once every rank has reported it."""
 
     def __init__(self, vllm_config: Any, kv_cache_config: Any, options: Options, observations: Observations) -> None:
-        self._config, self._cache_config = vllm_config, kv_cache_config
-        self._options, self._observations = options, observations
+        self._config = vllm_config
+        self._cache_config = kv_cache_config
+        self._options = options
+        self._observations = observations
         self._results = need("vllm", f"{BASE}:KVConnectorTransferResults", "failed_recving")
         self._instance: Instance | None = None
         self._rank = 0
@@ -48,7 +50,8 @@ class WorkerSide:
     @reading("vllm")
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         self.shutdown()
-        config, options = self._config, self._options
+        config = self._config
+        options = self._options
         me, cache = translate(config, self._cache_config, kv_caches, draft=options.draft)
         transport = self._choose_transport(cache.device.type)
         identity = gather(identity_of(config, options.weights_id) if cache.rank == 0 else (), "tp", "pcp", "pp")[0]
@@ -63,14 +66,16 @@ class WorkerSide:
             "secret": options.secret,
         }
         if config.kv_transfer_config.is_kv_producer:
-            port, dp_rank = options.port, config.parallel_config.data_parallel_index
+            port = options.port
+            dp_rank = config.parallel_config.data_parallel_index
             if port:
                 port = kv.plan_endpoints(me.layout, host, port, dp_rank=dp_rank)[cache.rank].port
             self._sender = Sender(cache, port=port, **shared)
             me = me._replace(senders=tuple(gather(tuple(self._sender.address), "tp", "pcp", "pp")))
         if config.kv_transfer_config.is_kv_consumer:
             self._receiver = Receiver(cache, push=options.push, **shared)
-        self._instance, self._rank = me, cache.rank
+        self._instance = me
+        self._rank = cache.rank
         log.info("Rank %d of %s moves its KV cache by %s", cache.rank, me.layout, transport)
 
     def _choose_transport(self, device: str) -> str:
@@ -110,13 +115,15 @@ class WorkerSide:
     def shutdown(self) -> None:
         for end in self._ends():
             end.close()
-        self._sender = self._receiver = None
+        self._sender = None
+        self._receiver = None
 
     # Orders
 
     def bind_connector_metadata(self, connector_metadata: Orders) -> None:
         """All but fetches start here, before the step's forward, because the other side is waiting for them."""
-        self._connector_metadata = orders = connector_metadata  # as in vLLM's base class, which clears it
+        orders = connector_metadata
+        self._connector_metadata = orders  # as in vLLM's base class, which clears it
         for request_id, name in orders.holds:
             self._holds[request_id] = self._hold(name)
         for request_id in orders.withdrawals:
@@ -144,7 +151,7 @@ class WorkerSide:
             self._observations.failed("hold", "refused")
             return None
 
-    def _tell(self, notice: Notice) -> None:
+    def _tell(self, notice: HoldNotice) -> None:
         assert self._receiver is not None and self._instance is not None, "only a consumer's scheduler takes offers"
         senders = notice.senders_for(self._rank, self._instance.layout.ranks)
         try:
@@ -207,7 +214,8 @@ class WorkerSide:
             self._invalid.update(invalid)
 
     def get_block_ids_with_load_errors(self) -> set[int]:
-        invalid, self._invalid = self._invalid, set()
+        invalid = self._invalid
+        self._invalid = set()
         return invalid
 
     def wait_for_layer_load(self, layer_name: str) -> None:

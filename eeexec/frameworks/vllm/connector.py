@@ -21,10 +21,9 @@ from eeexec.frameworks.vllm._versions import BASE, CONNECTORS, NEWER_HOOKS
 from eeexec.frameworks.vllm._worker import WorkerSide
 from eeexec.transports._installed import first_installed
 from eeplan._handoff._instance import Instance
+from eeplan._handoff._launch import NAME
 from eeplan._handoff._options import Options
 from eeplan._handoff._orders import Orders
-
-_NAME = "EeplanConnector"
 
 
 def _options(transfer_config: Any) -> Options:
@@ -82,13 +81,14 @@ def _derive(base: Any, hma: Any) -> type:
     class EeplanConnector(_BothSides, base, hma):  # type: ignore[misc]
         """Moves KV caches between vLLM instances of any two layouts."""
 
-        __qualname__ = _NAME
+        __qualname__ = NAME
         _cache_hit_source = need("vllm", f"{BASE}:CacheHitSource.P2P")
 
         @reading("vllm")
         def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
             base.__init__(self, vllm_config, role, kv_cache_config)
-            options, observations = _options(vllm_config.kv_transfer_config), Observations()
+            options = _options(vllm_config.kv_transfer_config)
+            observations = Observations()
             SchedulerSide.__init__(self, vllm_config, kv_cache_config, options, observations)
             WorkerSide.__init__(self, vllm_config, kv_cache_config, options, observations)
 
@@ -97,13 +97,13 @@ def _derive(base: Any, hma: Any) -> type:
     need("vllm", f"{BASE}:KVConnectorMetadata").register(Orders)
     need("vllm", f"{BASE}:KVConnectorHandshakeMetadata").register(Instance)
     factory = need("vllm", f"{CONNECTORS}.factory:KVConnectorFactory")
-    if _NAME not in factory._registry:  # A MultiConnector looks its children's statistics up by name.
-        factory.register_connector(_NAME, __name__, _NAME)
+    if NAME not in factory._registry:  # A MultiConnector looks its children's statistics up by name.
+        factory.register_connector(NAME, __name__, NAME)
     return EeplanConnector
 
 
 def __getattr__(name: str) -> type:
-    if name != _NAME:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}; its connector is {_NAME}")
+    if name != NAME:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}; its connector is {NAME}")
     base = need("vllm", f"{BASE}:KVConnectorBase_V1", "vllm_config", "role", "kv_cache_config")
     return _derive(base, need("vllm", f"{BASE}:SupportsHMA"))

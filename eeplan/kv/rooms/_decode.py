@@ -7,12 +7,12 @@ import attrs
 
 from eeplan.errors import PlanError
 from eeplan.kv._endpoints import Endpoint
-from eeplan.kv.rooms._effects import Cancel, Effects, Failure, Receive, Status, Tell, WriteAux
-from eeplan.kv.rooms._messages import Abort, Aux, Chunk, Open, Prompt, States
-from eeplan.kv.rooms._pair import Instance, Pair, plan_pair
+from eeplan.kv.rooms._effects import Cancel, Effects, PostReceive, RoomFailure, RoomStatus, Tell, WriteAux
+from eeplan.kv.rooms._messages import Abort, Aux, Chunk, Open, PromptDigest, States
+from eeplan.kv.rooms._pair import ServerInstance, ServerPair, plan_pair
 
 
-def plan_ticket(room: int, request_id: str, prompt: Prompt) -> str:
+def plan_ticket(room: int, request_id: str, prompt: PromptDigest) -> str:
     """A request that is retracted comes back with the same room and id, and a longer prompt."""
     return hashlib.sha256(ascii((room, request_id, prompt.length)).encode()).hexdigest()[:16]
 
@@ -26,10 +26,10 @@ class Announcement(NamedTuple):
 class DecodeRoom:
     number: int
     ticket: str
-    prompt: Prompt
-    instance: Instance
+    prompt: PromptDigest
+    instance: ServerInstance
     rank: int
-    pair: Pair | None = None  # once prefill is found
+    pair: ServerPair | None = None  # once prefill is found
     contacts: dict[Endpoint, int] = attrs.field(factory=dict, hash=False)  # their ranks
     opened: Open | None = None
     reached: dict[int, int] = attrs.field(factory=dict, hash=False)  # by source, where its next chunk must start
@@ -37,20 +37,21 @@ class DecodeRoom:
     announced: tuple[Announcement, ...] = ()  # chunks that another source of their stage has yet to announce
     moving: int = 0  # receives in progress
     has_aux: bool = False
-    failure: Failure | None = None
+    failure: RoomFailure | None = None
 
     @property
-    def status(self) -> Status:
+    def status(self) -> RoomStatus:
         if self.failure:
-            return Status.FAILED
+            return RoomStatus.FAILED
         if self.pair is None:
-            return Status.BOOTSTRAPPING
+            return RoomStatus.BOOTSTRAPPING
         if self.opened is None:
-            return Status.WAITING
+            return RoomStatus.WAITING
         is_all_announced = all(token == self.prompt.length for token in self.reached.values()) and not self.owe_states
-        if is_all_announced and not self.announced and not self.moving and self.has_aux:
-            return Status.SUCCESS
-        return Status.TRANSFERRING
+        is_all_received = is_all_announced and not self.announced and not self.moving
+        if is_all_received and self.has_aux:
+            return RoomStatus.SUCCESS
+        return RoomStatus.TRANSFERRING
 
     def found(self, prefill: str, ranks: tuple[Endpoint, ...]) -> tuple[Self, Effects]:
         """The request went to the instance that `prefill` describes, whose ranks listen at `ranks`."""
@@ -65,7 +66,7 @@ class DecodeRoom:
                     field="bootstrap_room",
                 )
         except PlanError as error:
-            return attrs.evolve(self, contacts={ranks[0]: 0}).failed(Failure(str(error)))
+            return attrs.evolve(self, contacts={ranks[0]: 0}).failed(RoomFailure(str(error)))
         contacts = {ranks[rank]: rank for rank in sorted(pair.contacts(self.rank, self.number))}
         return attrs.evolve(self, pair=pair, contacts=contacts), ()
 
@@ -95,15 +96,15 @@ class DecodeRoom:
         if peer not in self.contacts:
             return self, ()
         if isinstance(message, Abort):
-            return self.failed(Failure(message.reason, message.requested))
-        if self.status is not Status.TRANSFERRING:  # After a failure, the pages and the row may be another request's.
-            return self, ()
+            return self.failed(RoomFailure(message.reason, message.requested))
+        if self.status is not RoomStatus.TRANSFERRING:
+            return self, ()  # After a failure, the pages and the row may be another request's.
         if isinstance(message, Aux):
             return attrs.evolve(self, has_aux=True), (WriteAux(message.row),)
         try:
             return self._announced(self.contacts[peer], message)
         except PlanError as error:
-            return self.failed(Failure(str(error)))
+            return self.failed(RoomFailure(str(error)))
 
     def _announced(self, rank: int, chunk: Chunk) -> tuple[Self, Effects]:
         """The ranks of a stage send a chunk under one name, so it is received once they have all announced it."""
@@ -111,7 +112,8 @@ class DecodeRoom:
         assert pair is not None and self.opened is not None
         is_last = chunk.stop == self.prompt.length
         has_news = chunk.start < chunk.stop or (is_last and rank in self.owe_states)
-        if not (has_news and self.reached.get(rank) == chunk.start <= chunk.stop <= self.prompt.length):
+        is_next = self.reached.get(rank) == chunk.start <= chunk.stop <= self.prompt.length
+        if not (has_news and is_next):
             raise PlanError(f"prefill rank {rank} announced tokens {chunk.start} to {chunk.stop} out of turn")
         owe_states = self.owe_states - {rank} if is_last else self.owe_states
         room = attrs.evolve(self, reached=self.reached | {rank: chunk.stop}, owe_states=owe_states)
@@ -127,7 +129,7 @@ class DecodeRoom:
         receives = []
         for name, transfer in pair.transfers(rank, chunk, self.opened):
             if sources := transfer.senders_to(self.rank):  # A source may hold none of a transfer's groups.
-                receives.append(Receive(name, transfer, {source: senders[source] for source in sources}))
+                receives.append(PostReceive(name, transfer, {source: senders[source] for source in sources}))
         others = tuple(each for each in announced if each not in alike)
         return attrs.evolve(room, announced=others, moving=self.moving + len(receives)), tuple(receives)
 
@@ -137,11 +139,11 @@ class DecodeRoom:
     def lost(self, peer: Endpoint, reason: str) -> tuple[Self, Effects]:
         if peer not in self.contacts:
             return self, ()
-        return self.failed(Failure(f"prefill rank {self.contacts[peer]} at {peer.host} is lost: {reason}"))
+        return self.failed(RoomFailure(f"prefill rank {self.contacts[peer]} at {peer.host} is lost: {reason}"))
 
-    def failed(self, failure: Failure) -> tuple[Self, Effects]:
+    def failed(self, failure: RoomFailure) -> tuple[Self, Effects]:
         """The first failure stands. Only a client's abort undoes a success, which the scheduler may not have seen."""
-        if self.failure or (self.status is Status.SUCCESS and not failure.requested):
+        if self.failure or (self.status is RoomStatus.SUCCESS and not failure.requested):
             return self, ()
         abort = Abort(room=self.number, ticket=self.ticket, reason=failure.reason, requested=failure.requested)
         return attrs.evolve(self, failure=failure), (*(Tell(peer, abort) for peer in self.contacts), Cancel())

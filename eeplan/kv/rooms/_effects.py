@@ -8,7 +8,7 @@ from eeplan.kv._transfer import Transfer
 from eeplan.kv.rooms._messages import Message
 
 
-class Status(enum.IntEnum):
+class RoomStatus(enum.IntEnum):
     """In order of progress, so that several ranks stand at the least of theirs."""
 
     FAILED = 0
@@ -18,7 +18,7 @@ class Status(enum.IntEnum):
     SUCCESS = 4
 
 
-class Failure(NamedTuple):
+class RoomFailure(NamedTuple):
     reason: str
     requested: bool = False  # A client asked for it, so it is no fault.
 
@@ -28,14 +28,14 @@ class Tell(NamedTuple):
     message: Message
 
 
-class Send(NamedTuple):
+class PostSend(NamedTuple):
     """Report `moved` when it has succeeded."""
 
     name: str
     transfer: Transfer
 
 
-class Receive(NamedTuple):
+class PostReceive(NamedTuple):
     """Report `moved` when it has succeeded."""
 
     name: str
@@ -51,4 +51,4 @@ class Cancel(NamedTuple):
     """End the room's sends or receives, before its pages are freed."""
 
 
-Effects = tuple[Tell | Send | Receive | WriteAux | Cancel, ...]
+Effects = tuple[Tell | PostSend | PostReceive | WriteAux | Cancel, ...]

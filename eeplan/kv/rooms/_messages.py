@@ -16,14 +16,14 @@ States = Mapping[str, list[int]]
 
 
 @attrs.frozen(kw_only=True)
-class Prompt:
+class PromptDigest:
     """Equal on both sides only if they were given the same tokens."""
 
     length: int
     digest: str
 
     @classmethod
-    def of(cls, tokens: Sequence[int], *, first_placeholder: int) -> "Prompt":
+    def of(cls, tokens: Sequence[int], *, first_placeholder: int) -> "PromptDigest":
         """Ids from `first_placeholder` on stand for an image by a hash that may differ from host to host."""
         ids = np.minimum(np.asarray(tokens, np.int64), first_placeholder)
         return cls(length=len(ids), digest=hashlib.sha256(ids.tobytes()).hexdigest()[:16])
@@ -44,8 +44,8 @@ class Open:
     states: States = attrs.field(factory=dict, hash=False)
 
     @property
-    def prompt(self) -> Prompt:
-        return Prompt(length=self.length, digest=self.digest)
+    def prompt(self) -> PromptDigest:
+        return PromptDigest(length=self.length, digest=self.digest)
 
 
 @attrs.frozen(kw_only=True)

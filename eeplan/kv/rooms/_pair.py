@@ -10,7 +10,7 @@ import attrs
 import numpy as np
 from numpy.typing import ArrayLike
 
-from eeplan._values import Ints
+from eeplan._values import Ints, ceil_div
 from eeplan.errors import PlanError
 from eeplan.kv._routes import MAX_TOKENS, Routes, plan_routes
 from eeplan.kv._tables import Table
@@ -26,13 +26,13 @@ PAGES = "pages"  # the name of a request's own table
 _UNUSED = (range(MAX_TOKENS), range(MAX_TOKENS))  # the tables of a group that a transfer leaves out
 
 
-class _Move(NamedTuple):
+class _Selection(NamedTuple):
     tokens: range
     tables: Mapping[str, tuple[Table, Table]]  # prefill's and decode's, for each group that moves
 
 
 @attrs.frozen(kw_only=True)
-class Instance:
+class ServerInstance:
     """One data-parallel rank of a server. `terms` is all that its peers must share with it, by name.
 
     `tables` names the table of each group that does not use the request's own. No layer is in two groups. A window
@@ -72,7 +72,7 @@ def _read(description: str) -> tuple[Layout, dict[str, str]]:
 
 
 @functools.lru_cache(maxsize=256)
-def plan_pair(me: Instance, prefill: str, decode: str) -> "Pair":
+def plan_pair(me: ServerInstance, prefill: str, decode: str) -> "ServerPair":
     """The pair of two instances, one of which is `me`, from their descriptions. Refuses those that differ in a term."""
     prefill_layout, prefill_terms = _read(prefill)
     decode_layout, decode_terms = _read(decode)
@@ -90,11 +90,11 @@ def plan_pair(me: Instance, prefill: str, decode: str) -> "Pair":
             f"{page_size(decode_layout)} in a sliding window",
             "give prefill a --page-size that is a multiple of decode's",
         )
-    return Pair(plan_routes(me.model, prefill_layout, decode_layout), me.tables)
+    return ServerPair(plan_routes(me.model, prefill_layout, decode_layout), me.tables)
 
 
 @attrs.frozen
-class Pair:
+class ServerPair:
     routes: Routes
     tables: Mapping[str, str] = attrs.field(hash=False)
 
@@ -161,12 +161,12 @@ class Pair:
             (f"{name}, {what}", self._bind(move, shared, opened.room)) for what, move in moves.items() if move.tables
         ]
 
-    def _pages(self, groups: list[CacheGroup], chunk: Chunk, opened: Open) -> _Move:
+    def _pages(self, groups: list[CacheGroup], chunk: Chunk, opened: Open) -> _Selection:
         src = _table(np.frombuffer(chunk.pages, np.int32), chunk.start // page_size(self.routes.prefill))
         dst = _table(np.frombuffer(opened.pages, np.int32), opened.start // page_size(self.routes.decode))
-        return _Move(range(chunk.start, chunk.stop), {group.name: (src, dst) for group in groups})
+        return _Selection(range(chunk.start, chunk.stop), {group.name: (src, dst) for group in groups})
 
-    def _windows_and_states(self, groups: list[CacheGroup], chunk: Chunk, opened: Open) -> _Move:
+    def _windows_and_states(self, groups: list[CacheGroup], chunk: Chunk, opened: Open) -> _Selection:
         """All that decode has made room for. Its prefix cache takes a window's first page for a whole one."""
         tokens = range(opened.length - 1, opened.length)  # States alone move with the last token.
         tables: dict[str, tuple[Table, Table]] = {}
@@ -189,9 +189,9 @@ class Pair:
                 tables[group.name] = (_table(src, src_first), _table(dst, dst_first))
             if not prefill_has_it:
                 raise PlanError(f"prefill keeps less of its {table} cache than decode waits for")
-        return _Move(tokens, tables)
+        return _Selection(tokens, tables)
 
-    def _bind(self, move: _Move, layers: set[int], room: int) -> Transfer:
+    def _bind(self, move: _Selection, layers: set[int], room: int) -> Transfer:
         routes = self.routes
         stop = move.tokens.stop
         if page_size(routes.prefill) == page_size(routes.decode):
@@ -213,7 +213,7 @@ def page_size(layout: Layout) -> int:
 
 def _first_page(table: list[int], length: int, layout: Layout) -> int:
     """The number of the first page in a window's `table`, which ends with that of the prompt's last token."""
-    first = -(-length // page_size(layout)) - len(table)
+    first = ceil_div(length, page_size(layout)) - len(table)
     if first < 0:
         raise PlanError(f"a window has {len(table)} pages, more than its prompt of {length} tokens")
     return first

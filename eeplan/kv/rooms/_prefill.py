@@ -6,9 +6,9 @@ import attrs
 
 from eeplan.errors import PlanError
 from eeplan.kv._endpoints import Endpoint
-from eeplan.kv.rooms._effects import Cancel, Effects, Failure, Send, Status, Tell
-from eeplan.kv.rooms._messages import Abort, Aux, Chunk, Open, Prompt, States
-from eeplan.kv.rooms._pair import Instance, Pair, page_size, plan_pair
+from eeplan.kv.rooms._effects import Cancel, Effects, PostSend, RoomFailure, RoomStatus, Tell
+from eeplan.kv.rooms._messages import Abort, Aux, Chunk, Open, PromptDigest, States
+from eeplan.kv.rooms._pair import ServerInstance, ServerPair, page_size, plan_pair
 
 IN_USE = "another request has this bootstrap_room, or lately failed in it; give each request its own"
 
@@ -21,25 +21,25 @@ class Opener(NamedTuple):
 @attrs.frozen(kw_only=True)
 class PrefillRoom:
     number: int
-    instance: Instance
+    instance: ServerInstance
     rank: int
     port: int  # of this rank's sender
-    prompt: Prompt | None = None  # once the request has arrived here
+    prompt: PromptDigest | None = None  # once the request has arrived here
     openers: tuple[Opener, ...] = ()
-    pair: Pair | None = None  # once the request and all openers are here, and agree
+    pair: ServerPair | None = None  # once the request and all openers are here, and agree
     sent: int | None = None  # the token that the last chunk stopped at
     moving: int = 0  # sends in progress
-    failure: Failure | None = None
+    failure: RoomFailure | None = None
 
     @property
-    def status(self) -> Status:
+    def status(self) -> RoomStatus:
         if self.failure:
-            return Status.FAILED
+            return RoomStatus.FAILED
         if self.pair is None:
-            return Status.BOOTSTRAPPING
+            return RoomStatus.BOOTSTRAPPING
         if self.sent is None:
-            return Status.WAITING
-        return Status.SUCCESS if self.is_all_sent and not self.moving else Status.TRANSFERRING
+            return RoomStatus.WAITING
+        return RoomStatus.SUCCESS if self.is_all_sent and not self.moving else RoomStatus.TRANSFERRING
 
     @property
     def is_all_sent(self) -> bool:
@@ -63,7 +63,7 @@ class PrefillRoom:
         start = min(opener.message.start for opener in self.openers)
         return start - start % page_size(self.instance.layout)
 
-    def arrived(self, prompt: Prompt) -> tuple[Self, Effects]:
+    def arrived(self, prompt: PromptDigest) -> tuple[Self, Effects]:
         return attrs.evolve(self, prompt=prompt)._meet()
 
     def opened(self, peer: Endpoint, message: Open) -> tuple[Self, Effects]:
@@ -72,7 +72,7 @@ class PrefillRoom:
             return self, (self._abort(opener, self.failure),)
         is_repeated = any(other.message.rank == message.rank for other in self.openers)
         if is_repeated or not self._is_ours(message.ticket):
-            return self, (self._abort(opener, Failure(IN_USE)),)
+            return self, (self._abort(opener, RoomFailure(IN_USE)),)
         return attrs.evolve(self, openers=(*self.openers, opener))._meet()
 
     def _is_ours(self, ticket: str) -> bool:
@@ -85,10 +85,12 @@ class PrefillRoom:
         try:
             pair = plan_pair(self.instance, self.instance.description, first.instance)
         except PlanError as error:
-            return self.failed(Failure(str(error)))
+            return self.failed(RoomFailure(str(error)))
         if any(opener.message.prompt != self.prompt for opener in self.openers):
             lengths = f"{self.prompt.length} and {first.length} tokens"
-            return self.failed(Failure(f"prefill and decode got different prompts ({lengths}) for one bootstrap_room"))
+            return self.failed(
+                RoomFailure(f"prefill and decode got different prompts ({lengths}) for one bootstrap_room")
+            )
         if {opener.message.rank for opener in self.openers} != pair.openers(self.rank, self.number):
             return self, ()
         return attrs.evolve(self, pair=pair), ()
@@ -98,13 +100,13 @@ class PrefillRoom:
         if self.failure:
             return self, ()
         if self.pair is None or self.is_all_sent:
-            return self.failed(Failure("a chunk came before the room was open, or after the last one"))
+            return self.failed(RoomFailure("a chunk came before the room was open, or after the last one"))
         start = self.first_token if self.sent is None else self.sent
         room = attrs.evolve(self, sent=start + count)
         try:
             tells, sends = self._plan_chunk(self.pair, range(start, start + count), pages, states or {})
         except PlanError as error:
-            return self.failed(Failure(str(error)))
+            return self.failed(RoomFailure(str(error)))
         if room.is_all_sent:
             tells += [
                 Tell(peer, Aux(room=self.number, ticket=opened.ticket, row=aux))
@@ -113,11 +115,13 @@ class PrefillRoom:
             ]
         return attrs.evolve(room, moving=self.moving + len(sends)), (*tells, *sends)
 
-    def _plan_chunk(self, pair: Pair, tokens: range, pages: bytes, states: States) -> tuple[list[Tell], list[Send]]:
+    def _plan_chunk(
+        self, pair: ServerPair, tokens: range, pages: bytes, states: States
+    ) -> tuple[list[Tell], list[PostSend]]:
         readers = pair.readers(self.rank, self.number)
         size = page_size(self.instance.layout)
         tells = []
-        sends: dict[int, list[Send]] = {}  # by decode stage
+        sends: dict[int, list[PostSend]] = {}  # by decode stage
         for peer, opened in self.openers:
             start = max(tokens.start, opened.start)  # Decode's cached prefix is shared, and must not be written.
             has_states = bool(pair.tables) and tokens.stop == opened.length
@@ -138,7 +142,7 @@ class PrefillRoom:
             if stage not in sends:
                 transfers = pair.transfers(self.rank, chunk, opened)
                 sends[stage] = [
-                    Send(name, transfer) for name, transfer in transfers if transfer.receivers_of(self.rank)
+                    PostSend(name, transfer) for name, transfer in transfers if transfer.receivers_of(self.rank)
                 ]
         return tells, [send for stage in sends.values() for send in stage]
 
@@ -148,21 +152,21 @@ class PrefillRoom:
     def aborted(self, message: Abort) -> tuple[Self, Effects]:
         if not self._is_ours(message.ticket):
             return self, ()
-        return self.failed(Failure(message.reason, message.requested))
+        return self.failed(RoomFailure(message.reason, message.requested))
 
     def lost(self, peer: Endpoint, reason: str) -> tuple[Self, Effects]:
         if all(opener.peer != peer for opener in self.openers):
             return self, ()
-        return self.failed(Failure(f"decode at {peer.host} is lost: {reason}"))
+        return self.failed(RoomFailure(f"decode at {peer.host} is lost: {reason}"))
 
-    def failed(self, failure: Failure) -> tuple[Self, Effects]:
+    def failed(self, failure: RoomFailure) -> tuple[Self, Effects]:
         """The first failure stands. A room that has succeeded cannot fail, since decode may be serving it."""
-        if self.status in (Status.FAILED, Status.SUCCESS):
+        if self.status in (RoomStatus.FAILED, RoomStatus.SUCCESS):
             return self, ()
         aborts = [self._abort(opener, failure) for opener in self.openers]
         return attrs.evolve(self, failure=failure), (*aborts, Cancel())
 
-    def _abort(self, opener: Opener, failure: Failure) -> Tell:
+    def _abort(self, opener: Opener, failure: RoomFailure) -> Tell:
         ticket = opener.message.ticket
         abort = Abort(room=self.number, ticket=ticket, reason=failure.reason, requested=failure.requested)
         return Tell(opener.peer, abort)

@@ -35,7 +35,7 @@ class Owner(Protocol):
 
 
 @attrs.define
-class _Connection:
+class _ChannelConnection:
     socket: socket.socket
     incoming: bytearray = attrs.field(factory=bytearray)
     outgoing: bytearray = attrs.field(factory=bytearray)
@@ -50,7 +50,7 @@ class Channel:
         self.lock = threading.RLock()
         self._owner = owner
         self._listener = listener
-        self._connections: dict[Endpoint, _Connection] = {}
+        self._connections: dict[Endpoint, _ChannelConnection] = {}
         self._unreachable: dict[Endpoint, str] = {}  # for the thread to report
         self._selector = selectors.DefaultSelector()
         self._closed = False
@@ -92,7 +92,7 @@ class Channel:
         connection.setblocking(False)
         with suppress(OSError):
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._connections[peer] = _Connection(connection)
+        self._connections[peer] = _ChannelConnection(connection)
         self._selector.register(connection, selectors.EVENT_READ, peer)
 
     def _drop(self, peer: Endpoint, reason: str) -> None:

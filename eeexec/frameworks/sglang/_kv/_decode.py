@@ -16,7 +16,7 @@ from eeexec.frameworks.sglang._kv._server import AuxRows, read_prompt, read_rank
 from eeexec.kv import Handle, Receiver
 from eeplan.kv import Endpoint
 from eeplan.kv.rooms._decode import DecodeRoom, plan_ticket
-from eeplan.kv.rooms._effects import Failure, Receive, Send, Status, WriteAux
+from eeplan.kv.rooms._effects import PostReceive, PostSend, RoomFailure, RoomStatus, WriteAux
 from eeplan.kv.rooms._messages import Message, Open
 from eeplan.kv.rooms._prefill import IN_USE
 
@@ -26,7 +26,8 @@ class DecodeManager(Manager):
     enable_deferred_decode_kv_release = True
 
     def start(self, queue: Any) -> None:
-        self.rank = rank = read_rank(queue, self.kv_args)
+        rank = read_rank(queue, self.kv_args)
+        self.rank = rank
         self.aux = AuxRows(self.kv_args)
         self.transfer_seconds = envs.SGLANG_DISAGGREGATION_WAITING_TIMEOUT.get()
         self.requests: dict[str, DecodeReceiver] = {}  # by ticket
@@ -138,17 +139,17 @@ class DecodeReceiver(BaseKVReceiver):  # type: ignore[misc]
             rank=manager.rank.cache.rank,
         )
         self.room = Room(state, manager.channel, self._move)
-        self.room.leave_within(Status.BOOTSTRAPPING, manager.transfer_seconds, "no prefill rank claimed it")
+        self.room.leave_within(RoomStatus.BOOTSTRAPPING, manager.transfer_seconds, "no prefill rank claimed it")
         with self._lock:
             if manager.requests.setdefault(state.ticket, self) is not self:
-                self.room.fail(Failure(IN_USE))
+                self.room.fail(RoomFailure(IN_USE))
 
-    def _move(self, effect: Send | Receive | WriteAux) -> Handle | None:
+    def _move(self, effect: PostSend | PostReceive | WriteAux) -> Handle | None:
         manager = self.kv_mgr
         if isinstance(effect, WriteAux):
             manager.aux.write(self._aux_index, effect.row)
             return None
-        assert isinstance(effect, Receive)
+        assert isinstance(effect, PostReceive)
         return manager.exchange.receive(effect.name, effect.transfer, effect.senders, timeout=manager.transfer_seconds)
 
     def init(self, prefill_dp_rank: int) -> None:
@@ -156,9 +157,9 @@ class DecodeReceiver(BaseKVReceiver):  # type: ignore[misc]
             server = self.kv_mgr.prefill_info_table.get(self.bootstrap_addr)
             self.trouble = ""
             if server is None:
-                self.room.fail(Failure(f"prefill at {self.bootstrap_addr} is lost"))
+                self.room.fail(RoomFailure(f"prefill at {self.bootstrap_addr} is lost"))
             elif prefill_dp_rank not in range(server.dp_size):
-                self.room.fail(Failure(f"prefill has {server.dp_size} dp ranks, and no rank {prefill_dp_rank}"))
+                self.room.fail(RoomFailure(f"prefill has {server.dp_size} dp ranks, and no rank {prefill_dp_rank}"))
             else:
                 self._api_address = server.api_address
                 self.room.apply(self.room.state.found(server.description, server.ranks[prefill_dp_rank]))
@@ -176,7 +177,7 @@ class DecodeReceiver(BaseKVReceiver):  # type: ignore[misc]
         with self._lock:
             self._aux_index = aux_index
             self.room.apply(self.room.state.allocated(decode_prefix_len or 0, pages, states))
-            self.room.leave_within(Status.TRANSFERRING, self.kv_mgr.transfer_seconds, "its cache did not arrive")
+            self.room.leave_within(RoomStatus.TRANSFERRING, self.kv_mgr.transfer_seconds, "its cache did not arrive")
 
     def recompute(self, request: dict[str, Any]) -> None:
         try:
@@ -184,7 +185,7 @@ class DecodeReceiver(BaseKVReceiver):  # type: ignore[misc]
         except ExecError as error:
             with self._lock:
                 self.room.refresh()
-                self.room.fail(Failure(f"it was retracted, and cannot be recomputed: {error}"))
+                self.room.fail(RoomFailure(f"it was retracted, and cannot be recomputed: {error}"))
 
     def poll(self) -> int:
         with self._lock:
@@ -196,7 +197,7 @@ class DecodeReceiver(BaseKVReceiver):  # type: ignore[misc]
 
     def abort(self) -> None:
         with self._lock:
-            self.room.fail(Failure(self.trouble) if self.trouble else ABORTED)
+            self.room.fail(RoomFailure(self.trouble) if self.trouble else ABORTED)
 
     def ensure_abort_notified(self, *, force_arm: bool = False) -> None:
         with self._lock:

@@ -29,7 +29,7 @@ class Buffers(NamedTuple):
     tokens_per_cell: int = 1
 
 
-class Server(NamedTuple):
+class PoolSettings(NamedTuple):
     model_config: Any
     tp: int
     page_size: int
@@ -42,7 +42,7 @@ def refuse(what: str) -> ExecError:
     return ExecError(f"eeplan's KV back end does not support {what}; do without it, or take kv out of EEPLAN")
 
 
-def read_pool(server: Server, pool: Any, layers: Sequence[int] | None = None, table: str = PAGES) -> Found:
+def read_pool(server: PoolSettings, pool: Any, layers: Sequence[int] | None = None, table: str = PAGES) -> Found:
     """`layers` are the model's numbers for the pool's own, and `table` names the one that leads to its pages."""
     module, reader = _READERS.get(type(pool).__name__, ("", None))
     if reader is None or type(pool) is not need("sglang", f"sglang.srt.mem_cache.{module}:{type(pool).__name__}"):
@@ -67,7 +67,7 @@ def as_cells(rows: torch.Tensor, rows_per_cell: int = 1) -> torch.Tensor:
     return rows[: cells * rows_per_cell].view(cells, 1, 1, -1)
 
 
-def _total_heads(server: Server, local: int, table: str) -> int:
+def _total_heads(server: PoolSettings, local: int, table: str) -> int:
     config = server.model_config
     total = config.get_swa_num_kv_heads(1) if table == WINDOW else config.get_total_num_kv_heads()
     if max(1, total // server.tp) == local:
@@ -75,7 +75,7 @@ def _total_heads(server: Server, local: int, table: str) -> int:
     return local * server.tp  # No rank is taken for a replica, so both sides need the same tp.
 
 
-def _keys_and_values(server: Server, pool: Any, layers: Sequence[int], table: str) -> Found:
+def _keys_and_values(server: PoolSettings, pool: Any, layers: Sequence[int], table: str) -> Found:
     if pool.kv_cache_layout != "nhd":
         raise refuse(f"the cache layout {pool.kv_cache_layout}")
     for index, layer in enumerate(layers):
@@ -102,7 +102,7 @@ def _scales(pool: Any, index: int) -> Iterator[tuple[str, torch.Tensor, bool]]:
             yield f"{name} of {recipe}", by_layer[index], is_by_page
 
 
-def _latent(server: Server, pool: Any, layers: Sequence[int], table: str) -> Found:
+def _latent(server: PoolSettings, pool: Any, layers: Sequence[int], table: str) -> Found:
     for index, layer in enumerate(layers):
         if len(slots := pool.kv_buffer[index]):  # It has none if the layer reads another's.
             parts = {"latent": _paged(pool, slots)}
@@ -111,7 +111,7 @@ def _latent(server: Server, pool: Any, layers: Sequence[int], table: str) -> Fou
             yield Buffers(layer, 1, parts, table)
 
 
-def _sparse_latent(server: Server, pool: Any, layers: Sequence[int], table: str) -> Found:
+def _sparse_latent(server: PoolSettings, pool: Any, layers: Sequence[int], table: str) -> Found:
     """MLA with DeepSeek's indexer. One that pools its keys has a ring for each request too."""
     if pool.index_k_fp4:
         raise refuse("the FP4 indexer of ROCm")
@@ -129,19 +129,19 @@ def _platform() -> str:
     return "ROCm" if torch.version.hip else "CUDA"  # ROCm's kernels shuffle their pages.
 
 
-def _windows(server: Server, pool: Any, layers: Sequence[int], table: str) -> Found:
+def _windows(server: PoolSettings, pool: Any, layers: Sequence[int], table: str) -> Found:
     for inner, is_window in ((pool.full_kv_pool, False), (pool.swa_kv_pool, True)):
         members = [layer for layer, (_, in_window) in pool.layers_mapping.items() if in_window == is_window]
         members.sort(key=pool.layers_mapping.get)
         yield from read_pool(server, inner, members, WINDOW if is_window else table)
 
 
-def _beside_states(server: Server, pool: Any, layers: Sequence[int], table: str) -> Found:
+def _beside_states(server: PoolSettings, pool: Any, layers: Sequence[int], table: str) -> Found:
     """The attention layers of a hybrid model. Its states are in a pool of their own."""
     return read_pool(server, pool.full_kv_pool, list(pool.full_attention_layer_id_mapping), table)
 
 
-def _qwen_sparse(server: Server, pool: Any, layers: Sequence[int], table: str) -> Found:
+def _qwen_sparse(server: PoolSettings, pool: Any, layers: Sequence[int], table: str) -> Found:
     yield from _beside_states(server, pool, layers, table)
     ratio = pool.qsa_compress_ratio
     positions = as_cells(pool.qsa_rope_position_buffer, pool.qsa_ring_size)  # A stage has one for all its layers.
@@ -154,7 +154,7 @@ def _qwen_sparse(server: Server, pool: Any, layers: Sequence[int], table: str) -
         yield Buffers(layer, 1, ring, "qsa_pending", "state")
 
 
-def _minimax_sparse(server: Server, pool: Any, layers: Sequence[int], table: str) -> Found:
+def _minimax_sparse(server: PoolSettings, pool: Any, layers: Sequence[int], table: str) -> Found:
     if pool.dense_pool is not None or pool.index_kv_pool is not None:
         raise refuse("a MiniMax indexer that keeps values, or its dense layers apart")
     yield from read_pool(server, pool.main_pool, table=table)
@@ -165,7 +165,7 @@ def _minimax_sparse(server: Server, pool: Any, layers: Sequence[int], table: str
         yield Buffers(layer, 1, {f"{_platform()} indexer key": _paged(indexer, indexer.k_buffer[index])}, table)
 
 
-def _deepseek_v4(server: Server, pool: Any, layers: Sequence[int], table: str) -> Found:
+def _deepseek_v4(server: PoolSettings, pool: Any, layers: Sequence[int], table: str) -> Found:
     def whole_pages(layer: int, inner: Any, pages: torch.Tensor, where: str, rows: int = 1) -> Buffers:
         name = f"{_platform()} {type(inner).__name__} page of {inner.page_size} {getattr(inner, 'kv_layout', 'keys')}"
         return Buffers(layer, 1, {name: as_cells(pages, rows)}, where, tokens_per_cell=server.page_size)
@@ -188,7 +188,7 @@ def _deepseek_v4(server: Server, pool: Any, layers: Sequence[int], table: str) -
                 yield _compressor(server, layer, states)
 
 
-def _compressor(server: Server, layer: int, states: Any) -> Buffers:
+def _compressor(server: PoolSettings, layer: int, states: Any) -> Buffers:
     """The last inputs of a compressor: a ring for each request, or one beside each page of the window."""
     rows = states.kv_score_buffer.kv_score
     if states.request_scoped:
@@ -198,7 +198,7 @@ def _compressor(server: Server, layer: int, states: Any) -> Buffers:
     return Buffers(layer, 1, {"inputs": as_cells(rows, states.ring_size)}, WINDOW, tokens_per_cell=server.page_size)
 
 
-_Reader = Callable[[Server, Any, Sequence[int], str], Found]
+_Reader = Callable[[PoolSettings, Any, Sequence[int], str], Found]
 # By class name: its module in `mem_cache`, and its reader.
 _READERS: dict[str, tuple[str, _Reader | None]] = {
     "MHATokenToKVPool": ("memory_pool", _keys_and_values),

@@ -22,7 +22,7 @@ from eeexec.groups import listen
 from eeexec.kv import Handle, Sender
 from eeplan.kv import Endpoint
 from eeplan.kv.rooms._decode import plan_ticket
-from eeplan.kv.rooms._effects import Failure, Receive, Send, Status, WriteAux
+from eeplan.kv.rooms._effects import PostReceive, PostSend, RoomFailure, RoomStatus, WriteAux
 from eeplan.kv.rooms._messages import Abort, Message, Open
 from eeplan.kv.rooms._prefill import IN_USE, PrefillRoom
 
@@ -77,8 +77,8 @@ class PrefillManager(Manager):
         else:
             del self._rooms[number]
 
-    def _post(self, effect: Send | Receive | WriteAux) -> Handle:
-        assert isinstance(effect, Send)
+    def _post(self, effect: PostSend | PostReceive | WriteAux) -> Handle:
+        assert isinstance(effect, PostSend)
         return self.exchange.send(effect.name, effect.transfer, timeout=self._transfer_seconds)
 
     def on_message(self, peer: Endpoint, message: Message) -> None:
@@ -140,9 +140,9 @@ class PrefillSender(BaseKVSender):  # type: ignore[misc]
             self.room = manager.room(self.bootstrap_room)
             if self.room.state.is_taken:
                 self.room = manager.new_room(self.bootstrap_room)
-                self.room.fail(Failure(IN_USE))
+                self.room.fail(RoomFailure(IN_USE))
             self.room.apply(self.room.state.arrived(prompt))
-            self.room.leave_within(Status.BOOTSTRAPPING, manager.bootstrap_seconds, "no decode server asked for it")
+            self.room.leave_within(RoomStatus.BOOTSTRAPPING, manager.bootstrap_seconds, "no decode server asked for it")
             manager.requests.add(self)
             self._make_findable()
 
@@ -160,14 +160,14 @@ class PrefillSender(BaseKVSender):  # type: ignore[misc]
             reason = (
                 f"it was routed to dp rank {dp_rank}, where its bootstrap_room does not lead; set {must_ask.name}=1"
             )
-            self.room.fail(Failure(reason))
+            self.room.fail(RoomFailure(reason))
 
     def _claim(self) -> None:
         try:
             self.kv_mgr.registration.claim(self.bootstrap_room)
         except ExecError as error:
             with self._lock:
-                self.room.fail(Failure(str(error)))
+                self.room.fail(RoomFailure(str(error)))
 
     def pop_decode_prefix_len(self) -> int:
         return self.room.state.first_token
@@ -204,7 +204,7 @@ class PrefillSender(BaseKVSender):  # type: ignore[misc]
             self.publish()
         assert self.kv_mgr.stages is not None
         statuses = self.kv_mgr.stages.collect(self._ticket)
-        return int(POLLS[Status.BOOTSTRAPPING if None in statuses else Status(min(statuses))])
+        return int(POLLS[RoomStatus.BOOTSTRAPPING if None in statuses else RoomStatus(min(statuses))])
 
     poll_pp_release = poll_pp_consensus
 

@@ -10,7 +10,7 @@ from sglang.srt.utils.network import NetworkAddress
 
 from eeexec.errors import ExecError
 from eeplan.kv import Endpoint
-from eeplan.kv.rooms._pair import Instance
+from eeplan.kv.rooms._pair import ServerInstance
 
 BACKEND = "eeplan"  # A decode server on another back end refuses a prefill that has entered this name.
 _CALL_SECONDS = 5.0
@@ -57,7 +57,7 @@ class Registration:
         self._address = NetworkAddress(_LOOPBACK_OF.get(host, host), port).to_host_port_str()
         self.dp_rank: int = parallel.attn_dp_rank if parallel.dp_size == 1 else parallel.dp_rank
 
-    def enter(self, instance: Instance, endpoint: Endpoint) -> None:
+    def enter(self, instance: ServerInstance, endpoint: Endpoint) -> None:
         """The registry starts with the front end, which may be later than this rank."""
         parallel = settings.get_parallel()
         entry = {

@@ -13,18 +13,18 @@ from eeexec.frameworks.sglang._kv._channel import Channel
 from eeexec.kv import Handle, Receiver, Sender
 from eeplan import PlanError
 from eeplan.kv.rooms._decode import DecodeRoom
-from eeplan.kv.rooms._effects import Cancel, Effects, Failure, Receive, Send, Status, Tell, WriteAux
+from eeplan.kv.rooms._effects import Cancel, Effects, PostReceive, PostSend, RoomFailure, RoomStatus, Tell, WriteAux
 from eeplan.kv.rooms._prefill import PrefillRoom
 
 POLLS = {
-    Status.FAILED: KVPoll.Failed,
-    Status.BOOTSTRAPPING: KVPoll.Bootstrapping,
-    Status.WAITING: KVPoll.WaitingForInput,
-    Status.TRANSFERRING: KVPoll.Transferring,
-    Status.SUCCESS: KVPoll.Success,
+    RoomStatus.FAILED: KVPoll.Failed,
+    RoomStatus.BOOTSTRAPPING: KVPoll.Bootstrapping,
+    RoomStatus.WAITING: KVPoll.WaitingForInput,
+    RoomStatus.TRANSFERRING: KVPoll.Transferring,
+    RoomStatus.SUCCESS: KVPoll.Success,
 }
-ABORTED = Failure(ABORT_REASON_REQUEST, requested=True)
-ELSEWHERE = Failure("it failed on another rank, whose log says why")
+ABORTED = RoomFailure(ABORT_REASON_REQUEST, requested=True)
+ELSEWHERE = RoomFailure("it failed on another rank, whose log says why")
 
 State = TypeVar("State", PrefillRoom, DecodeRoom)
 
@@ -33,14 +33,14 @@ class Room(Generic[State]):
     """Applies the effects of one room. `move` applies those that touch memory. Callers hold the channel's lock."""
 
     def __init__(
-        self, state: State, channel: Channel, move: Callable[[Send | Receive | WriteAux], Handle | None]
+        self, state: State, channel: Channel, move: Callable[[PostSend | PostReceive | WriteAux], Handle | None]
     ) -> None:
         self.state: State = state
         self.handles: list[Handle] = []  # those that have not been seen to succeed
         self.moved_bytes = 0
         self._channel = channel
         self._move = move
-        self._deadline: tuple[Status, float, str] | None = None
+        self._deadline: tuple[RoomStatus, float, str] | None = None
 
     def apply(self, step: tuple[State, Effects]) -> None:
         before = self.state
@@ -56,19 +56,19 @@ class Room(Generic[State]):
                     self.handles.append(posted)
         except (PlanError, ExecError) as error:
             self.state = before  # The step has not happened, so it must not count towards a success.
-            self.fail(Failure(str(error)))
+            self.fail(RoomFailure(str(error)))
 
-    def fail(self, failure: Failure) -> None:
+    def fail(self, failure: RoomFailure) -> None:
         self.apply(self.state.failed(failure))
 
-    def leave_within(self, status: Status, seconds: float, otherwise: str) -> None:
+    def leave_within(self, status: RoomStatus, seconds: float, otherwise: str) -> None:
         self._deadline = (status, time.monotonic() + seconds, f"{otherwise} within {seconds:g} s")
 
-    def refresh(self) -> Status:
+    def refresh(self) -> RoomStatus:
         """Take in the transfers that have ended, and the deadline."""
         for handle in [each for each in self.handles if each.done()]:
             if handle.error is not None:
-                self.fail(Failure(str(handle.error)))
+                self.fail(RoomFailure(str(handle.error)))
             else:
                 self.handles.remove(handle)
                 self.moved_bytes += handle.moved_bytes
@@ -76,7 +76,7 @@ class Room(Generic[State]):
         if self._deadline is not None:
             status, deadline, reason = self._deadline
             if self.state.status is status and time.monotonic() > deadline:
-                self.fail(Failure(reason))
+                self.fail(RoomFailure(reason))
         return self.state.status
 
     def raise_failure(self) -> NoReturn:

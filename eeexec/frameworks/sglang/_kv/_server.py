@@ -16,12 +16,12 @@ from sglang.srt.environ import envs
 from eeexec.errors import ExecError
 from eeexec.frameworks._interface import need
 from eeexec.frameworks._weights import fingerprint
-from eeexec.frameworks.sglang._kv._pools import WINDOW, Buffers, Server, read_pool, refuse
+from eeexec.frameworks.sglang._kv._pools import WINDOW, Buffers, PoolSettings, read_pool, refuse
 from eeexec.frameworks.sglang._kv._states import read_states
 from eeexec.kv import Cache
 from eeplan import CacheGroup, Layout, Model, Part
-from eeplan.kv.rooms._messages import Prompt, States
-from eeplan.kv.rooms._pair import PAGES, Instance
+from eeplan.kv.rooms._messages import PromptDigest, States
+from eeplan.kv.rooms._pair import PAGES, ServerInstance
 from eeplan.kv.rooms._settings import REFUSES
 from eeplan.model._model import Kind
 
@@ -34,8 +34,8 @@ _SAME_TABLE = {
 }
 
 
-class Rank(NamedTuple):
-    instance: Instance
+class ServerRank(NamedTuple):
+    instance: ServerInstance
     cache: Cache
     transport: str
     host: str
@@ -71,7 +71,7 @@ def _check_settings(queue: Any) -> None:
             raise refuse(name)
 
 
-class _Shape(NamedTuple):
+class _BufferShape(NamedTuple):
     """What caches must share to be one `CacheGroup`."""
 
     table: str
@@ -81,7 +81,7 @@ class _Shape(NamedTuple):
     parts: tuple[Part, ...]
 
     @classmethod
-    def of(cls, buffers: Buffers) -> "_Shape":
+    def of(cls, buffers: Buffers) -> "_BufferShape":
         parts = tuple(_part(name, view) for name, view in buffers.parts.items())
         return cls(buffers.table, buffers.kind, buffers.tokens_per_cell, buffers.heads, parts)
 
@@ -96,7 +96,7 @@ def _part(name: str, view: torch.Tensor) -> Part:
 def _read_pools(queue: Any) -> list[Buffers]:
     """This rank's caches, in the order of the model's layers."""
     pool = queue.token_to_kv_pool
-    server = Server(queue.scheduler.model_config, settings.get_parallel().attn_tp_size, pool.page_size)
+    server = PoolSettings(queue.scheduler.model_config, settings.get_parallel().attn_tp_size, pool.page_size)
     found = list(read_pool(server, pool))
     states = getattr(getattr(queue.scheduler, "req_to_token_pool", None), "mamba_pool", None)
     if states is not None:
@@ -126,9 +126,9 @@ def _read_cache(queue: Any, kv_args: Any) -> tuple[Cache, dict[str, str]]:
     parallel = settings.get_parallel()
     found = _read_pools(queue)
     _check_against_theirs(kv_args, found)
-    shapes = [_Shape.of(buffers) for buffers in found]
+    shapes = [_BufferShape.of(buffers) for buffers in found]
     stages = parallel.pp_group.all_gather_object(shapes) if parallel.pp_size > 1 else [shapes]
-    members: dict[_Shape, list[int]] = {}
+    members: dict[_BufferShape, list[int]] = {}
     for number, shape in enumerate(itertools.chain(*stages)):
         members.setdefault(shape, []).append(number)
     names = {shape: f"{shape.table} {number}" for number, shape in enumerate(members)}
@@ -168,7 +168,7 @@ def _weights() -> str:
         raise ExecError(f"{error}; give prefill and decode one name for them in {WEIGHTS_VARIABLE}") from error
 
 
-def read_rank(queue: Any, kv_args: Any) -> Rank:
+def read_rank(queue: Any, kv_args: Any) -> ServerRank:
     """`queue` is the scheduler's first queue. Refuses what the back end cannot carry."""
     _check_settings(queue)
     cache, tables = _read_cache(queue, kv_args)
@@ -182,16 +182,16 @@ def read_rank(queue: Any, kv_args: Any) -> Rank:
         "--quantization-param-path": hashlib.sha256(Path(scales).read_bytes()).hexdigest()[:16] if scales else "none",
         "aux rows (top logprobs, sampling mask, customized info)": f"{list(kv_args.aux_item_lens)} bytes",
     }
-    return Rank(
-        instance=Instance(model=cache.model, layout=cache.layout, terms=terms, tables=tables),
+    return ServerRank(
+        instance=ServerInstance(model=cache.model, layout=cache.layout, terms=terms, tables=tables),
         cache=cache,
         transport=TRANSPORTS[settings.get_disagg().disaggregation_transfer_backend],
         host=need("sglang", "sglang.srt.utils.network:get_local_ip_auto")(),
     )
 
 
-def read_prompt(tokens: Any) -> Prompt:
-    return Prompt.of(tokens, first_placeholder=need("sglang", "sglang.srt.managers.req_types:MM_PAD_SHIFT_VALUE"))
+def read_prompt(tokens: Any) -> PromptDigest:
+    return PromptDigest.of(tokens, first_placeholder=need("sglang", "sglang.srt.managers.req_types:MM_PAD_SHIFT_VALUE"))
 
 
 def read_state_tables(kv_args: Any, state_indices: Any) -> States:

@@ -6,19 +6,19 @@ from typing import Any, NamedTuple
 import torch
 
 from eeexec.frameworks._interface import need
-from eeexec.frameworks.sglang._kv._pools import Buffers, Found, Server, as_cells, refuse
+from eeexec.frameworks.sglang._kv._pools import Buffers, Found, PoolSettings, as_cells, refuse
 from eeexec.kv import split_conv
 
 _MAMBA = "mamba"
 _SHARED_BY_LAYERS = "ple_ngram"  # Qwen4's last token ids, which its n-gram layers all read
 
 
-class _Projection(NamedTuple):
+class _ChannelRun(NamedTuple):
     heads: int  # on all ranks together
     head_size: int  # in channels
 
 
-def read_states(server: Server, pool: Any) -> Found:
+def read_states(server: PoolSettings, pool: Any) -> Found:
     if type(pool) is not need("sglang", "sglang.srt.mem_cache.memory_pool:MambaPool"):
         raise refuse(f"states in a {type(pool).__name__}")
     by_layer: dict[int, list[tuple[str, torch.Tensor, int | None]]] = defaultdict(list)
@@ -42,7 +42,7 @@ def read_states(server: Server, pool: Any) -> Found:
                 yield Buffers(layer, server.tp, {name: slots[:, None, None]}, _MAMBA, "state")
 
 
-def _projections(server: Server, pool: Any) -> list[_Projection]:
+def _projections(server: PoolSettings, pool: Any) -> list[_ChannelRun]:
     """The runs of a convolution's channels, each of which is sharded by itself. Empty if they are not known."""
     convs = pool.mamba_cache.conv  # Each is [layer, slot, ...], like the temporal state.
     if len(convs) != 1 or convs[0].dim() != 4:
@@ -51,13 +51,13 @@ def _projections(server: Server, pool: Any) -> list[_Projection]:
     local_heads, head_size, state_size = pool.mamba_cache.temporal.shape[2:]
     text = server.model_config.hf_text_config
     groups = getattr(text, "mamba_n_groups", None) or getattr(text, "n_groups", None)
-    x = _Projection(local_heads * server.tp, head_size)
+    x = _ChannelRun(local_heads * server.tp, head_size)
     if pool.conv_shard_groups is not None:  # a delta net: query, key and value
-        projections = [_Projection(size, 1) for size in pool.conv_shard_groups]
+        projections = [_ChannelRun(size, 1) for size in pool.conv_shard_groups]
     elif hasattr(text, "conv_L_cache"):  # LFM
-        projections = [_Projection(text.hidden_size, 1)]
+        projections = [_ChannelRun(text.hidden_size, 1)]
     elif groups and channels > local_heads * head_size:  # Mamba 2: x, B and C
-        projections = [x, _Projection(groups, state_size), _Projection(groups, state_size)]
+        projections = [x, _ChannelRun(groups, state_size), _ChannelRun(groups, state_size)]
     else:  # Mamba 1, if it fits
         projections = [x]
     shard_evenly = all(heads % server.tp == 0 or server.tp % heads == 0 for heads, _ in projections)
@@ -65,7 +65,7 @@ def _projections(server: Server, pool: Any) -> list[_Projection]:
     return projections if shard_evenly and fill_it else []
 
 
-def _conv(server: Server, layer: int, conv: torch.Tensor, projections: list[_Projection]) -> Found:
+def _conv(server: PoolSettings, layer: int, conv: torch.Tensor, projections: list[_ChannelRun]) -> Found:
     """`conv` is `[slot, channel, past]`, stored either way round."""
     local_heads = [max(1, heads // server.tp) for heads, _ in projections]
     channels = [local * size for local, (_, size) in zip(local_heads, projections, strict=True)]

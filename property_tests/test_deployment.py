@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from eeplan import Layout, Model, PlanError, deployment, kv
 from eeplan.deployment._flags import KNOWN_CONNECTORS, OPTIONS
-from eeplan.deployment._shell import Shell
+from tests.deployment import scripts
 from tests.deployment.scripts import pair, report
 
 SAMPLES = [path.read_text() for path in sorted((Path(__file__).parents[1] / "examples" / "launch").glob("*.sh"))]
@@ -76,8 +76,8 @@ def test_any_settings_are_answered(text, model):
 
 @given(st.lists(st.text(st.characters(exclude_categories=["Co", "Cs"], exclude_characters="\0")), max_size=5))
 def test_quoted_words_come_back(words):
-    (launch,) = Shell("a", {"a": f"vllm serve {shlex.join(words)}"}, {}).launches
-    assert launch.arguments == words
+    (launch,) = scripts.launches(f"vllm serve m {shlex.join(words)}")
+    assert launch.arguments == ("m", *words)
 
 
 SIZES = st.fixed_dictionaries(

@@ -1,10 +1,17 @@
-"""Check a deployment from its launch scripts, before it takes a cluster.
+"""Check a deployment from its launch files, before it takes a cluster.
 
-    deployment = read_scripts({"launch.sh": text})    shell -> words -> settings -> servers; nothing is run
+    deployment = read_scripts({"launch.sh": text})    nothing is run
     report = check(deployment, model)                 findings, and what a request's transfer costs
 
-A value that the scripts do not settle gets one finding that names it, and each check that needs it stands down.
-What is impossible comes from the planners. What a framework merely refuses is the table in `_rules`.
+    any form -> scripts        `_forms`
+    script -> launches         `_shell`
+    launch -> settings         `_arguments`, by the table in `_flags`
+    settings -> servers        `_read`, `_roles`, `_models`
+    servers -> findings        `_check`, which runs the rest
+
+A false error is worse than no answer. A value that the files do not settle is a gap (`_gaps`): it gets one finding that
+names it, and each check that needs it stands down. What is impossible comes from the planners. What a framework merely
+refuses is the table in `_rules`.
 """
 
 from eeplan.deployment._check import Report, check

@@ -1,21 +1,25 @@
 """One launch's words as settings, read as the frameworks' own argument parsers would."""
 
+import functools
 import json
 import re
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from eeplan.deployment._finding import Finding
-from eeplan.deployment._flags import KNOWN_CONNECTORS, KV, OPTIONS, Option, switch
-from eeplan.deployment._shell import Launch
-from eeplan.deployment._syntax import END, MARK, UNKNOWN
-from eeplan.deployment._variables import readable
+import attrs
 
-_SHORT = {"-cc": "--compilation-config", "-sc": "--speculative-config"}
+from eeplan.deployment._finding import Finding, unresolved
+from eeplan.deployment._flags import DYNAMO, KNOWN_CONNECTORS, KV, OPTIONS, Option, switch
+from eeplan.deployment._gaps import ANY_FLAG, END, MARK, PLACEHOLDER, UNKNOWN, Gap, brief, gaps
+from eeplan.deployment._launch import Launch
+from eeplan.deployment._slips import meant_flag
+
+_SHORT = {"-cc": "--compilation-config", "-sc": "--speculative-config", "-ac": "--attention-config"}
 _FLAG = re.compile(r"--?[A-Za-z]")
-_SWITCH = re.compile(r"--(enable|disable|no|trust|enforce|skip|use|allow|async)-")
-_HOLDS_FLAGS = re.compile(r"\$\W*\w*(args|flags|opts|options|params)\b|more flags", re.IGNORECASE)
+_SWITCH = re.compile(r"--(enable|disable|no|trust|enforce|skip|use|allow|async|is)-")
+_NAMED_FOR_FLAGS = re.compile(r"\$\W*(@|\w*(args?|flags?|opts?|options|params|extra)\b)", re.IGNORECASE)
 _IN_JSON = re.compile(rf'"(?:[^"\\]|\\.)*+"?|(?P<bare>[\w.{UNKNOWN}{END}]++)', re.DOTALL)
-_ONLY_NAMES = ("model", "host", "address")  # These are compared, never computed with, so marks do no harm.
+_UNFILLED = re.compile(rf"{PLACEHOLDER.pattern}|\.\.\.|(?<![\w\"]:)\{{\w+\}}", re.IGNORECASE)
 
 
 class Setting(NamedTuple):
@@ -38,28 +42,11 @@ def spell(spelling: str, value: Any) -> str:
     if path:
         shown = f"no {path}" if value is None else f"{path}={text.lower() if isinstance(value, bool) else text}"
         return f"{shown} in {flag}"
-    if value is None or isinstance(value, bool):
-        return flag if value else f"no {flag}"
+    if value is None or value is False:
+        return f"no {flag}"
+    if value is True:
+        return flag if flag.startswith("-") else f"{flag}=1"
     return f"{flag} {text}" if flag.startswith("-") else f"{flag}={text}"
-
-
-def brief(text: str) -> str:
-    """A user's text, on one short line that a terminal will only print."""
-    text = " ".join("".join(c if c.isprintable() else " " for c in readable(text)).split())
-    return text if len(text) <= 200 else f"{text[:100]} ... {text[-95:]}"
-
-
-def _unresolved(what: str, text: str, outcome: str = "so the checks that need it did not run") -> Finding:
-    names = ", ".join(dict.fromkeys(brief(found[0]) for found in MARK.finditer(text)))
-    name = re.search(r"\$\{?(\w+)", names)
-    cure = (
-        f"pass --set {name[1]}=VALUE"
-        if name and name.start() == 0
-        else "write the value out, or pass --set for what it reads"
-    )
-    return Finding(
-        "warning", "unresolved", "", f"{what} depends on {brief(names)}, which is not known, {outcome}; {cure}"
-    )
 
 
 def _loads(text: str) -> Any:
@@ -67,34 +54,88 @@ def _loads(text: str) -> Any:
     return json.loads(_IN_JSON.sub(lambda m: f'"{m[0]}"' if UNKNOWN in (m["bare"] or "") else m[0], text))
 
 
-class Arguments:
-    """`settings` by name, and `findings` about the command as a whole."""
+def _is_json(text: str) -> bool:
+    try:
+        _loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
 
-    def __init__(self, launch: Launch, framework: str) -> None:
-        options = OPTIONS[framework]
-        self.findings: list[Finding] = []
-        self._environment = launch.environment
-        self._names = {s.partition(".")[0]: name for name, o in options.items() for s in o.spellings.split()}
-        self._first = {s: o.spellings.split()[0] for o in options.values() for s in o.spellings.split()}
-        self._switches = {s for o in options.values() if o.read is switch for s in o.spellings.split()}
-        self._flags: dict[str, Any] = {}
-        self._dotted: dict[str, dict[str, Any]] = {}
-        self._objects: dict[str, Any] = {}
-        self._hidden: Finding | None = None  # Any flag that is not written out may be there.
-        self._scan(launch.arguments, options["model"].spellings.split()[0])
-        self.settings = {name: self._setting(name, option) for name, option in options.items()}
 
-    def _canonical(self, flag: str) -> str:
+def _with_gaps(text: str) -> str:
+    """What a runbook leaves for its reader to fill in is not a mistake."""
+    return _UNFILLED.sub(lambda found: Gap(f"the placeholder {found[0]}").mark, text)
+
+
+def _holds_flags(word: str) -> bool:
+    """Whether a gap that follows a flag stands for more flags, rather than for its value."""
+    return word.startswith(UNKNOWN) and bool((gap := gaps(word)[0]).flags or _NAMED_FOR_FLAGS.match(gap.label))
+
+
+class _Parser:
+    """The flags of one framework."""
+
+    def __init__(self, options: Mapping[str, Option], *, takes_underscores: bool) -> None:
+        self.options = options
+        self._takes_underscores = takes_underscores
+        spelt = [(spelling, option) for option in options.values() for spelling in option.spellings.split()]
+        self.flags = {spelling.partition(".")[0] for spelling, _ in spelt}
+        self.switches = {spelling for spelling, option in spelt if option.read is switch}
+        self._first = {spelling: option.spellings.split()[0] for spelling, option in spelt}
+
+    def canonical(self, flag: str) -> str:
         """argparse takes any prefix that only one flag has."""
-        flag = _SHORT.get(flag, flag.replace("_", "-"))
-        if flag not in self._names and flag != "--config" and len(flag) > 3 and flag.startswith("--"):
-            longer = sorted(name for name in self._names if name.startswith(flag))
+        flag = _SHORT.get(flag, flag.replace("_", "-") if self._takes_underscores else flag)
+        if flag not in self.flags and flag != "--config" and len(flag) > 3 and flag.startswith("--"):
+            longer = sorted(name for name in self.flags if name.startswith(flag))
             if longer and all(name.startswith(longer[0]) for name in longer):
                 flag = longer[0]
         first = self._first.get(flag, flag)
         return flag if "." in first else first
 
-    def _scan(self, words: list[str], model_flag: str) -> None:
+
+@functools.cache
+def _parser(framework: str, is_dynamo: bool) -> _Parser:
+    more = DYNAMO if is_dynamo and framework != "sglang" else {}
+    return _Parser(OPTIONS[framework] | more, takes_underscores=framework != "sglang")
+
+
+class Arguments:
+    """`settings` by name, the `flags` that are written out, and `findings` about the command as a whole.
+
+    `scope` is the launch's file, if advice must tell its arguments from those of other scripts.
+    """
+
+    def __init__(self, launch: Launch, framework: str, scope: str = "") -> None:
+        self.findings: list[Finding] = []
+        self._framework = framework
+        self._scope = scope
+        self._parser = _parser(framework, bool(launch.harness))
+        self._environment = launch.environment
+        self._flags: dict[str, Any] = {}
+        self._dotted: dict[str, dict[str, Any]] = {}
+        self._objects: dict[str, Any] = {}
+        self._hidden: Finding | None = None  # Any flag that is not written out may be there.
+        self._perhaps: dict[str, Finding] = {}  # flags that a condition may add
+        self._scan(launch.arguments)
+        self.flags = set(self._flags)
+        self.may_have_more = self._hidden is not None
+        self.settings = {name: self._setting(option) for name, option in self._parser.options.items()}
+
+    def _unresolved(self, what: str, text: str) -> Finding:
+        return unresolved(what, text, file=self._scope)
+
+    def _meant(self, written: str) -> str:
+        """The flag in its first spelling. After a slip it reads on as if it were mended, so that it is one mistake."""
+        flag = self._parser.canonical(written)
+        if flag in self._parser.flags or UNKNOWN in flag or not (meant := meant_flag(self._framework, flag)):
+            return flag
+        message = f"{self._framework} has no flag {brief(written)}, so it does not start; use {meant}"
+        self.findings.append(Finding("error", "script", "", message))
+        return self._parser.canonical(meant)
+
+    def _scan(self, words: Sequence[str]) -> None:
+        model_flag = self._parser.options["model"].spellings.split()[0]
         groups: list[list[str]] = [[model_flag]]
         for word in words:
             if _FLAG.match(word):
@@ -102,30 +143,54 @@ class Arguments:
             else:
                 groups[-1].append(word)
         for number, (key, *values) in enumerate(groups):
-            flag, _, path = key.partition(".")
-            flag, taken = self._canonical(flag), 1
-            if flag.startswith("--no-") and f"--{flag[5:]}" in self._switches:
-                self._flags[f"--{flag[5:]}"], taken = False, 0
-            elif not path and (flag in self._switches or _SWITCH.match(flag)):
-                self._flags[flag], taken = True, 0
-            elif values and UNKNOWN in values[0] and _HOLDS_FLAGS.search(readable(values[0])):
-                taken = 0
-            elif path:
-                self._set_path(flag, path, "".join(values[:1]))
-            elif flag == "--cudagraph-capture-sizes":
-                self._flags[flag], taken = " ".join(values), len(values)
-            elif values or number:
-                self._flags[flag] = "".join(values[:1])
+            written, _, path = key.partition(".")
+            flag = self._meant(written)
+            self._perhaps.pop(flag, None)
+            taken = self._take(flag, path, values) if values or number else 0
             for word in [flag, *values[taken:]]:
-                if word.lstrip("-").startswith(UNKNOWN):
-                    outcome = "and it may hold any flag, so the checks that need a default did not run"
-                    self._hidden = _unresolved("the command", word, outcome)
-                    self.findings.append(self._hidden)
+                if word.lstrip("-").startswith(UNKNOWN) or word == "...":
+                    self._hide(_with_gaps(word))
                 elif word != flag and not taken and model_flag not in self._flags and word.strip():
                     self._flags[model_flag] = word
         if "--config" in self._flags:
-            message = f"{spell('--config', self._flags['--config'])} is not read, so the checks that need a default "
-            self._hidden = Finding("warning", "unresolved", "", message + "did not run; write its settings as flags")
+            flag = spell("--config", self._flags["--config"])
+            message = f"{flag} was not found, so the checks that need a default did not run; pass that file too"
+            self._hidden = Finding("warning", "unresolved", "", message)
+
+    def _take(self, flag: str, path: str, values: Sequence[str]) -> int:
+        """Notes a flag, and returns how many of the words after it are its own."""
+        switches = self._parser.switches
+        if flag.startswith("--no-") and f"--{flag[5:]}" in switches:
+            self._flags[f"--{flag[5:]}"] = False
+            return 0
+        if not path and (flag in switches or (_SWITCH.match(flag) and flag not in self._parser.flags)):
+            self._flags[flag] = True
+            return 0
+        if values and _holds_flags(values[0]) and (flag not in self._parser.flags or gaps(values[0])[0].flags):
+            return 0
+        if path:
+            self._set_path(flag, path, "".join(values[:1]))
+        elif flag == "--cudagraph-capture-sizes":
+            sizes = [value for value in values if not _holds_flags(value)]
+            self._flags[flag] = " ".join(sizes)
+            return len(sizes)
+        else:
+            self._flags[flag] = "".join(values[:1])
+        return 1
+
+    def _hide(self, word: str) -> None:
+        """A gap stands where a flag could."""
+        if not (found := MARK.match(word.lstrip("-"))):
+            return
+        flags = gaps(found[0])[0].flags
+        if flags and ANY_FLAG not in flags:
+            for flag in flags:
+                flag = self._parser.canonical(re.sub("^--no-", "--", flag))
+                self._perhaps[flag] = self._unresolved(flag, word)
+        else:
+            outcome = "and it may hold any flag, so the checks that need a default did not run"
+            self._hidden = unresolved("the command", word, outcome, self._scope)
+            self.findings.append(self._hidden)
 
     def _set_path(self, flag: str, path: str, text: str) -> None:
         *parents, last = path.removesuffix("+").split(".", 8)
@@ -143,12 +208,12 @@ class Arguments:
         """A flag's JSON, or the finding that says why it cannot be read."""
         text, dotted = self._flags.get(flag, "{}"), self._dotted.get(flag, {})
         try:
-            found = _loads(text)
+            found = _loads(text if _is_json(text) else _with_gaps(text))
             if not isinstance(found, dict) and not (flag == "--compilation-config" and isinstance(found, int)):
                 raise ValueError("it is not an object")
         except (ValueError, RecursionError) as error:
-            if UNKNOWN in text:
-                return _unresolved(flag, text)
+            if UNKNOWN in _with_gaps(text):
+                return self._unresolved(flag, _with_gaps(text))
             cure = "put it in single quotes, with double quotes around its keys and no trailing comma"
             return Finding("error", "script", "", f"{spell(flag, text)} is not JSON ({brief(str(error))}); {cure}")
         if dotted and flag in self._flags:
@@ -157,14 +222,17 @@ class Arguments:
         found = (found if isinstance(found, dict) else {}) | dotted
         extra = found.get("kv_connector_extra_config")
         if flag == KV and isinstance(extra, dict) and isinstance(children := extra.get("connectors"), list):
+            # A MultiConnector is read as its part that moves the cache between the sides.
             known = (c for c in children if isinstance(c, dict) and c.get("kv_connector") in KNOWN_CONNECTORS)
-            found |= next(known, {})  # The part of a MultiConnector that moves the cache between the sides.
+            found = found | {"kv_connector_extra_config": {}} | next(known, found)
         return found
 
     def _raw(self, spelling: str) -> Any:
         flag, *path = spelling.split(".")
         if not flag.startswith("-"):
             return self._environment.get(flag)
+        if flag in self._perhaps:
+            raise _Problem(self._perhaps[flag])
         if not path:
             return self._flags.get(flag)
         if flag not in self._objects:
@@ -174,29 +242,35 @@ class Arguments:
             raise _Problem(node)
         for key in path:
             if isinstance(node, str) and UNKNOWN in node:
-                raise _Problem(_unresolved(flag, node))
+                raise _Problem(self._unresolved(flag, node))
             node = node.get(key) if isinstance(node, dict) else None
         return node
 
-    def _setting(self, name: str, option: Option) -> Setting:
+    def _setting(self, option: Option) -> Setting:
         spellings = option.spellings.split()
         try:
             for spelling in spellings:
                 if (raw := self._raw(spelling)) is not None:
-                    return Setting(self._read(name, option, spelling, raw), spelling, given=True)
+                    return Setting(self._read(option, spelling, raw), spelling, given=True)
         except _Problem as problem:
-            return Setting(None, spelling, True, problem.args[0])
+            finding: Finding = problem.args[0]
+            if option.weight != "major" and finding.kind == "unresolved":
+                finding = attrs.evolve(finding, severity="note")
+            return Setting(None, spelling, True, finding)
         flag = spellings[0].partition(".")[0]
-        may_hide = flag.startswith("-") and flag not in self._flags and name not in _ONLY_NAMES
+        may_hide = flag.startswith("-") and flag not in self._flags and option.weight != "name"
         return Setting(option.default, spellings[0], problem=self._hidden if may_hide else None)
 
-    def _read(self, name: str, option: Option, spelling: str, raw: Any) -> Any:
+    def _read(self, option: Option, spelling: str, raw: Any) -> Any:
         text = raw if isinstance(raw, str) else json.dumps(raw, ensure_ascii=False)
-        if UNKNOWN in text and name not in _ONLY_NAMES:
-            flag, _, path = spelling.partition(".")
-            raise _Problem(_unresolved(f"{path} in {flag}" if path else flag, text))
+        flag, _, path = spelling.partition(".")
+        what = f"{path} in {flag}" if path else flag
+        if UNKNOWN in text and option.weight != "name":
+            raise _Problem(self._unresolved(what, text))
         try:
             return option.read(raw)
         except ValueError as wanted:
+            if UNKNOWN in _with_gaps(text):
+                raise _Problem(self._unresolved(what, _with_gaps(text))) from None
             message = f"{spell(spelling, text or 'without a value')} cannot be read; use {wanted}"
             raise _Problem(Finding("error", "script", "", message)) from None

@@ -1,4 +1,4 @@
-"""One server's limits: registered regions, the MC2 mask and capacity, and expert slots."""
+"""One server's limits: registered regions, the MC2 mask and capacity, all-to-all buffers, and expert slots."""
 
 from collections.abc import Iterator
 
@@ -6,14 +6,13 @@ import attrs
 
 from eeplan import experts, step
 from eeplan.deployment._finding import Finding
-from eeplan.deployment._flags import VERSIONS
 from eeplan.deployment._layouts import nearest_flags
 from eeplan.deployment._server import Server
 from eeplan.kv._regions import HCCL_REGIONS
 
 _LARGEST_DEFAULT_GRAPH = 512
+_LARGEST_DEEPEP_BATCH = 1024
 _MC2 = (step.MoEComm.MC2, step.MoEComm.FUSED_MC2)
-_ASCEND = f"vllm-ascend {VERSIONS['vllm-ascend']}"
 
 
 def _region_count(server: Server) -> int:
@@ -42,7 +41,7 @@ def regions(server: Server) -> Iterator[Finding]:
     cures = [f"{cure}, split evenly"] * bool(cure and server.role != "decode") + [
         "a build that allocates K and V together"
     ]
-    message = f"a rank registers {count} memory regions, and {_ASCEND} stops at HCCL's limit of {HCCL_REGIONS}; "
+    message = f"a rank registers {count} memory regions, and vllm-ascend stops at HCCL's limit of {HCCL_REGIONS}; "
     yield server.finding("error", "regions", message + f"use {', or '.join(cures)}")
 
 
@@ -59,7 +58,7 @@ def _step_config(server: Server, device: str) -> step.Config | None:
         experts=server.model.experts, top_k=server.model.top_k or 1,
         max_batched_tokens=batch or max((*graphs, (requests or 1) * each)), max_requests=requests or 1,
         decode_tokens=each, graph_sizes=graphs,
-        prefill_mc2=server["prefill_mc2"], fused_mc2=server["fused_mc2"],
+        prefill_mc2=server["prefill_mc2"], fused_mc2=min(server["fused_mc2"], 2),  # 3 is 2, with the shared experts
     )  # fmt: skip
 
 
@@ -81,7 +80,7 @@ def mc2_mask(server: Server, device: str | None) -> Iterator[Finding]:
         uses = [step.choose_moe_comm(config, batch)[0] in _MC2 for config in _step_configs(server, device)]
         message = (
             f"{server.flag('batch_tokens')} is not a multiple of tp={server.tp}: a full batch is padded to {size} "
-            f"tokens, but {_ASCEND}'s mc2 mask has {batch}, so such a step fails under MC2; "
+            f"tokens, but vllm-ascend's mc2 mask has {batch}, so such a step fails under MC2; "
             f"use {server.flag('batch_tokens', size)}"
         )
         yield server.finding("error" if uses and all(uses) else "warning", "mc2", message)
@@ -113,14 +112,59 @@ def mc2_capacity(server: Server, device: str | None) -> Iterator[Finding]:
         yield server.finding("warning", "mc2", f"{message}, so they take a slower collective; use {cure}")
 
 
-def _expert_ranks(server: Server) -> int:
-    if server.framework == "sglang":
-        return int(server["ep"] if server["all_to_all"] == "none" else server["tp"])
-    return int(server["tp"] * server["dp"] * server["pcp"]) if server["expert_parallel"] else 1
+def _aligned(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
+
+
+def hccl_buffer(server: Server, device: str | None) -> Iterator[Finding]:
+    """By the formula in the message of A3's dispatch operator. Fused kernels have other needs."""
+    if not _has_mc2(server) or device not in (None, "a3") or not server["hccl_buffer"] or server["fused_mc2"]:
+        return
+    config = _step_config(server, "a3")
+    if config is None or server.checkpoint is None or step.choose_moe_comm(config, 1)[0] not in _MC2:
+        return
+    described = server.checkpoint.config
+    if not isinstance(hidden := (described.get("text_config") or described).get("hidden_size"), int):
+        return
+    tokens = -(-config.mc2_capacity // config.tp)
+    dispatched = _aligned(_aligned(2 * hidden, 32) + 64, 512) * (config.experts + server["redundant"])
+    combined = _aligned(2 * hidden, 512) * config.top_k
+    needed = -(-2 * tokens * (dispatched + combined) // 2**20)
+    if needed > server["hccl_buffer"]:
+        message = (
+            f"{server.flag('hccl_buffer')} is too small on a3: MC2 needs about {needed} MiB for {tokens} tokens a "
+            f"rank; use {server.flag('hccl_buffer', _aligned(needed + needed // 16, 32))}"
+        )
+        yield server.finding("warning", "mc2", message)
+
+
+def deepep_buffer(server: Server) -> Iterator[Finding]:
+    """SGLang passes the limit on to DeepEP's low-latency dispatch, which asserts on a larger batch."""
+    if server.framework != "sglang" or server["all_to_all"] != "deepep" or not server["requests"]:
+        return
+    if server["deepep_mode"] == "normal" or (server.role == "prefill" and server["deepep_mode"] == "auto"):
+        return
+    each = server["verified_tokens"] or 1 if server["speculation"] else 1
+    tokens = -(-(server["requests"] // server.attention_dp * each) // server.tp)
+    limit = server["deepep_tokens"]
+    if tokens > limit:
+        cures = [server.flag("deepep_tokens", tokens)] * (tokens <= _LARGEST_DEEPEP_BATCH)
+        cures.append(server.flag("requests", max(limit * server.tp // each, 1) * server.attention_dp))
+        message = (
+            f"{server.flag('requests')} makes batches of {tokens} tokens a rank, and DeepEP's low-latency buffer takes "
+            f"{limit}; use {', or '.join(cures)}"
+        )
+        yield server.finding("warning", "experts", message)
+
+
+def _eplb_flag(server: Server) -> str:
+    """vllm-ascend had a switch of its own, beside its own count of redundant experts."""
+    has_own = server.framework == "vllm-ascend" and "--additional-config" in server.flag("redundant")
+    return server.flag("dynamic_eplb" if has_own else "eplb", True)
 
 
 def expert_slots(server: Server) -> Iterator[Finding]:
-    count, ranks, sglang = server.model.experts, _expert_ranks(server), server.framework == "sglang"
+    count, ranks, sglang = server.model.experts, server.expert_ranks, server.framework == "sglang"
     if not count and not sglang and server["expert_parallel"]:
         message = f"impossible: {server.flag('expert_parallel')} on a model without experts; leave it out"
         yield server.finding("error", "impossible", message)
@@ -133,12 +177,10 @@ def expert_slots(server: Server) -> Iterator[Finding]:
         return
     balanced, slots = sglang or server["eplb"], count + server["redundant"]
     if server["redundant"] and not balanced and server.framework == "vllm-ascend":
-        yield server.finding(
-            "warning", "experts", f"{server.flag('redundant')} is ignored; use {server.flag('eplb', True)}"
-        )
+        yield server.finding("warning", "experts", f"{server.flag('redundant')} is ignored; use {_eplb_flag(server)}")
     if slots % ranks:
         cure = server.flag("redundant", slots + -slots % ranks - count)
-        cure += f" and {server.flag('eplb', True)}" if not balanced else ""
+        cure += f" and {_eplb_flag(server)}" if not balanced else ""
         fault = "too few expert slots" if slots - slots % ranks < count else "uneven expert slots"
         message = (
             f"{fault}: {count} experts and {slots - count} redundant ones do not fill {ranks} ranks evenly; use {cure}"

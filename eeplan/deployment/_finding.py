@@ -4,10 +4,25 @@ from typing import Literal
 
 import attrs
 
+from eeplan.deployment._gaps import brief, gaps
+
 Severity = Literal["error", "warning", "note"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
 
-Kind = Literal["script", "unresolved", "impossible", "refused", "mismatch", "ports", "regions", "mc2", "experts"]
+Kind = Literal[
+    "script",
+    "unresolved",
+    "impossible",
+    "refused",
+    "mismatch",
+    "instance",
+    "ports",
+    "devices",
+    "memory",
+    "regions",
+    "mc2",
+    "experts",
+]
 
 
 @attrs.frozen
@@ -18,6 +33,25 @@ class Finding:
     kind: Kind
     where: str
     message: str
+
+
+def placed(finding: Finding, where: str) -> Finding:
+    return attrs.evolve(finding, where=where)
+
+
+def unresolved(
+    what: str, text: str, outcome: str = "so the checks that need it did not run", file: str = ""
+) -> Finding:
+    """`what` depends on the gaps in `text`. The arguments of `file` are set apart from those of other scripts."""
+    found = list(dict.fromkeys(gaps(text)))
+    names = brief(", ".join(gap.label for gap in found))
+    cures = []
+    for gap in found:
+        scope = f"{file}:" if file and gap.variable.isdigit() else ""
+        setting = f"pass --set {scope}{gap.variable}=VALUE" if gap.variable else ""
+        cures.append(", or ".join(filter(None, (gap.cure, setting))) or "write the value out")
+    cure = " and ".join(dict.fromkeys(cures))
+    return Finding("warning", "unresolved", "", f"{what} depends on {names}, which is not known, {outcome}; {cure}")
 
 
 class Unknown(Exception):

@@ -6,14 +6,13 @@ from typing import NamedTuple
 
 from eeplan import kv
 from eeplan.deployment._finding import Finding, Unknown
-from eeplan.deployment._flags import ASCEND_CONNECTORS, NIXL_CONNECTORS, OWN_CONNECTOR
+from eeplan.deployment._flags import ASCEND_CONNECTORS, MOONCAKE_CONNECTOR, NIXL_CONNECTORS, OWN_CONNECTOR
+from eeplan.deployment._machines import LOOPBACK, are_apart, run_together
 from eeplan.deployment._server import Server
-from eeplan.deployment._syntax import UNKNOWN
 from eeplan.errors import PlanError
 from eeplan.layout import Layout
 from eeplan.views import format_ranges
 
-_LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _END = 65536
 
 
@@ -28,17 +27,9 @@ class _Claim(NamedTuple):
         return f"{self.server.flag(self.name)} takes port{'s' * (len(self.ports) > 1)} {format_ranges(self.ports)}"
 
 
-def _dp_ranks(server: Server) -> range:
-    """The data-parallel ranks of this launch."""
-    if (rank := server["dp_rank"]) is not None:
-        return range(rank, rank + 1)
-    local = server["dp"] if server["dp_local"] is None else server["dp_local"]
-    return range(server["dp_start"], server["dp_start"] + local)
-
-
 def _for_each_rank(server: Server, name: str, layout: Layout) -> range:
     """A rank's port is the setting plus its number, and each node takes an even share of the ranks."""
-    ranks = _dp_ranks(server)
+    ranks = server.dp_ranks
     if not ranks or not server[name]:
         return range(0)
     offsets = [endpoint.port - 1 for endpoint in kv.plan_endpoints(layout, "host", 1, dp_rank=ranks[-1])]
@@ -51,8 +42,15 @@ def _for_each_rank(server: Server, name: str, layout: Layout) -> range:
 
 def _ports(server: Server, name: str) -> range:
     one = range(server[name], server[name] + 1) if server[name] else range(0)
+    if server.harness == "Dynamo" and (name == "port" or not server.gives(name)):  # It has its own front end.
+        return range(0)
+    if server.place.has_unread_environment and name in ("nixl_port", "mooncake_port") and not server.gives(name):
+        raise Unknown
     if name == "port":
         return range(0) if server.framework != "sglang" and server["headless"] else one
+    if name == "mooncake_port":
+        opens = server.connector == MOONCAKE_CONNECTOR and server["role"] == "kv_producer" and not server["node"]
+        return one if opens and server.dp_ranks[:1] == range(1) else range(0)
     if name == "bootstrap_port":
         return one if server.role == "prefill" and not server["node"] else range(0)
     if name == "nixl_port":
@@ -65,33 +63,12 @@ def _ports(server: Server, name: str) -> range:
 
 
 def _claims(server: Server) -> Iterator[_Claim]:
-    for name in ("port", "bootstrap_port", "nixl_port", "own_port", "kv_port"):
+    for name in ("port", "bootstrap_port", "mooncake_port", "nixl_port", "own_port", "kv_port"):
         try:
             if server.get(name) is not None and (ports := _ports(server, name)):
                 yield _Claim(server, name, ports)
         except (Unknown, PlanError):  # Either has a finding of its own.
             continue
-
-
-def _machine(server: Server) -> str:
-    """What the launch calls its machine, if it names one. Names are compared, never resolved."""
-    names = (
-        name.lower() for name in (server.get("host"), server.get("address")) if name not in (None, "0.0.0.0", "::")
-    )
-    name = next(filter(None, names), "")
-    return _LOOPBACK[0] if name in _LOOPBACK else name
-
-
-def _share_a_machine(a: Server, b: Server) -> bool | None:
-    """None if the scripts do not say."""
-    names, one_script = {_machine(a), _machine(b)}, a.source == b.source and a.local and b.local
-    if a is b or (len(names) == 1 and "" not in names and UNKNOWN not in _machine(a)):
-        return True
-    if len(names) == 2 and not names & {"", _LOOPBACK[0]}:
-        return None if UNKNOWN in "".join(names) else False
-    if a.role == b.role and a.get("node") != b.get("node"):
-        return False
-    return True if one_script and not any(s.get("node") or s.get("headless") for s in (a, b)) else None
 
 
 def _free(claim: _Claim, others: Sequence[_Claim]) -> int:
@@ -114,7 +91,7 @@ def clashes(servers: Sequence[Server]) -> Iterator[Finding]:
             (shared, other)
             for other in itertools.islice(claims, number)
             if claim.ports.start < other.ports.stop and other.ports.start < claim.ports.stop
-            if (shared := _share_a_machine(other.server, server)) is not False
+            if (shared := run_together(other.server, server)) is not False
         ]
         if claim.ports.stop > _END:
             cure = server.flag(claim.name, _free(claim, claims))
@@ -126,3 +103,18 @@ def clashes(servers: Sequence[Server]) -> Iterator[Finding]:
             )
             cure = server.flag(claim.name, _free(claim, claims))
             yield server.finding("error" if shared else "warning", "ports", f"{message}{other}; use {cure}")
+
+
+def side_channel(p: Server, d: Server) -> Iterator[Finding]:
+    """NIXL's prefill tells decode to connect to this address."""
+    if p.connector not in NIXL_CONNECTORS or p.harness == "Dynamo" or not are_apart(p, d):
+        return
+    cure = p.flag("nixl_host", "ADDRESS")
+    if p["nixl_host"] in LOOPBACK:
+        cause = f"prefill has {p.flag('nixl_host')}"
+    elif not p.gives("nixl_host") and not p.place.has_unread_environment:
+        cause = "prefill does not set VLLM_NIXL_SIDE_CHANNEL_HOST, which defaults to localhost"
+    else:
+        return
+    message = f"{cause}, so a decode on another machine cannot reach it; use {cure}, with prefill's own address"
+    yield p.finding("warning", "ports", message)

@@ -1,18 +1,22 @@
-"""Scripts in, one `Deployment` out: which servers they launch, on which framework, and which side each is."""
+"""Files in, one `Deployment` out: which servers they launch, on which framework, and which side each is."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import cast
+from typing import NamedTuple, cast
 
 import attrs
 
 from eeplan._values import instance, items, one_of
-from eeplan.deployment._arguments import Arguments, brief
-from eeplan.deployment._finding import Finding, Unknown
+from eeplan.deployment import _releases, _roles
+from eeplan.deployment._arguments import Arguments
+from eeplan.deployment._finding import Finding, Unknown, placed
 from eeplan.deployment._flags import ASCEND_CONNECTORS
+from eeplan.deployment._forms._kinds import kind_of
+from eeplan.deployment._gaps import RESERVED, brief
+from eeplan.deployment._gather import Gathering, Source
+from eeplan.deployment._launch import MAX_SERVERS, Launch, Place, Script, file_name, side_named_in
 from eeplan.deployment._server import Server
-from eeplan.deployment._shell import MAX_SERVERS, Launch, Shell, file_name, side_named_in
-from eeplan.deployment._syntax import RESERVED
+from eeplan.deployment._shell import Given
 from eeplan.errors import PlanError
 from eeplan.layout import Convention
 from eeplan.step import DEVICES
@@ -20,33 +24,15 @@ from eeplan.views import Record, Shown
 from eeplan.views._text import plural
 
 MAX_TEXT = 256 * 1024
-SIDES = ("prefill", "decode")
 NPUS = tuple(name for name in DEVICES if name not in ("cpu", "cuda"))
 
-_ROLES = {"kv_producer": "prefill", "kv_consumer": "decode", "prefill": "prefill", "decode": "decode"}
-_ASCEND = re.compile("|".join((r"\b(VLLM_ASCEND|ASCEND|HCCL|PYTORCH_NPU)_", r"(^|[\0=])ascend\0", *ASCEND_CONNECTORS)))
-_ALIASES = {"fp8_e4m3": "fp8", "half": "float16", "bf16": "bfloat16", "float": "float32"}
-_MODELLED = (
-    "float16", "bfloat16", "float32", "int8", "fp8", "fp8_e5m2", "fp8_ds_mla", "fp8_per_token_head",
-    "int8_per_token_head",
-)  # fmt: skip
-
-
-def role_flag(server: Server, side: str) -> str:
-    """What makes `server` that side."""
-    vllm = "kv_producer" if side == "prefill" else "kv_consumer"
-    return server.flag("role", side if server.framework == "sglang" else vllm)
-
-
-def cache_dtype(server: Server) -> str:
-    """One name for each type that a cache can have; "auto" leaves it to the model."""
-    name: str = server["dtype"] if server["cache_dtype"] == "auto" else server["cache_dtype"]
-    return _ALIASES.get(name, name)
+_ASCEND_VARIABLE = re.compile(r"(VLLM_ASCEND|ASCEND|PYTORCH_NPU|SGLANG_NPU|HCCL(?!_OVER_OFI|_GAUDI|_COMM_ID))_")
+_ASCEND_WORD = re.compile("|".join((r"(^|=)(ascend|npu)$", "vllm_ascend", "AscendStore", *ASCEND_CONNECTORS)))
 
 
 @attrs.frozen(repr=False)
 class Deployment(Shown):
-    """The servers that some scripts launch. Made by `read_scripts`, and taken by `check`."""
+    """The servers that some files launch. Made by `read_scripts` or `eeexec.read_deployment`, and taken by `check`."""
 
     _servers: tuple[Server, ...]
     _findings: tuple[Finding, ...]
@@ -55,18 +41,11 @@ class Deployment(Shown):
     @property
     def cache_dtype(self) -> str | None:
         """What to pass to `Model.from_hf_config` as `dtype`: the type that the scripts set, if eeplan knows it."""
-        known = (cache_dtype(s) for s in self._servers if s.get("cache_dtype") and s.get("dtype"))
-        return next((name for name in known if name in _MODELLED), None)
+        return next(filter(None, (server.modelled_dtype for server in self._servers)), None)
 
     def records(self) -> list[Record]:
         """A row for each server, with its flags' values; None where one is not known."""
-        sizes = ("tp", "dp", "pp", "pcp", "dcp", "block_size")
-        return [
-            {"where": f"{s.source}:{s.line}", "role": s.role or None, "framework": s.framework}
-            | {"connector": brief(s.get("connector")) if s.role and s.get("connector") else None}
-            | {name: s.get(name) for name in sizes}
-            for s in self._servers
-        ]
+        return [_record(server) for server in self._servers]
 
     def _headline(self) -> str:
         return plural(len(self._servers), "server")
@@ -75,81 +54,152 @@ class Deployment(Shown):
         return f"<Deployment of {self._headline()}>"
 
 
-def _clean(name: str, text: object) -> str:
+def _record(server: Server) -> Record:
+    record = {"where": f"{server.source}:{server.line}", "role": server.role or None, "framework": server.framework}
+    record["connector"] = brief(server.get("connector")) if server.role and server.get("connector") else None
+    sizes = {name: server.get(name) for name in ("tp", "dp", "pp", "pcp", "dcp", "block_size")}
+    if server.framework == "sglang" and sizes["block_size"]:
+        sizes["block_size"] = server.block_size
+    return {**record, **sizes}
+
+
+class Options(NamedTuple):
+    """Those of `read_scripts`, as its caller gave them."""
+
+    variables: Mapping[str, str] | None = None
+    each: Mapping[str, Sequence[str]] | None = None
+    roles: Sequence[str] | None = None
+    device: str | None = None
+    versions: Mapping[str, str] | None = None
+
+
+def clean(name: str, text: object) -> str:
     text = instance(name, text, str).removeprefix("\ufeff")
     if "\0" in text or RESERVED.search(text):
         raise PlanError(f"{brief(name)} holds NUL or private-use characters, so it is not a script", "pass plain text")
     return re.sub(r"\r\r?\n|\r", "\n", text)
 
 
-def _shells(scripts: Mapping[str, str], variables: Mapping[str, str]) -> dict[str, Shell]:
-    if not isinstance(scripts, Mapping) or not 0 < len(scripts) <= MAX_SERVERS:
-        raise PlanError(
-            f"scripts must map 1 to {MAX_SERVERS} names to their text, as in {{'launch.sh': text}}", field="scripts"
-        )
+def shell_script(name: str, text: str) -> Script:
+    return Script(name, text, place=Place(section=(name,)))
+
+
+def _given(options: Options) -> Given:
+    variables = {} if options.variables is None else options.variables
+    each = {} if options.each is None else options.each
     if not isinstance(variables, Mapping):
         raise PlanError("variables must map names to text, as in {'TP': '8'}", field="variables")
-    texts = {instance("a script's name", name, str): _clean(name, text) for name, text in scripts.items()}
-    given = {instance("a variable's name", name, str): _clean(name, text) for name, text in variables.items()}
-    if sum(map(len, (*texts.values(), *given.values()))) > MAX_TEXT:
-        raise PlanError(f"the scripts are past the limit of {MAX_TEXT // 1024} KiB", "pass only the launch commands")
-    shells, work = {}, 0
-    for name in texts:
-        shells[name] = Shell(name, texts, given, work)
-        work = shells[name].variables.work
-    used = {name for shell in shells.values() for name in shell.used}
-    return {name: shell for name, shell in shells.items() if name not in used}
+    if not isinstance(each, Mapping):
+        raise PlanError("each must map names to lists, as in {'ROLE': ['prefill', 'decode']}", field="each")
+    given = Given(
+        {instance("a variable's name", name, str): clean(name, text) for name, text in variables.items()},
+        {instance("a variable's name", name, str): tuple(clean(name, text) for text in items(name, texts, 64))
+         for name, texts in each.items()},
+    )  # fmt: skip
+    if not all(given.each.values()):
+        raise PlanError("each has a variable without values", "give it at least one", field="each")
+    if (
+        sum(map(len, given.values.values())) + sum(len(text) for texts in given.each.values() for text in texts)
+        > MAX_TEXT
+    ):
+        raise PlanError(f"the variables are past the limit of {MAX_TEXT // 1024} KiB", "pass shorter ones")
+    return given
 
 
-def _about_script(name: str, shell: Shell) -> Iterator[Finding]:
-    if not shell.launches:
-        yield Finding(
-            "warning", "script", name, "it launches no server, and no other script runs or sources it; leave it out"
-        )
-    for file, line, flag in shell.cut_off:
-        message = f"{brief(flag)} and what follows are cut off from the launch, so the shell runs them as a command; "
-        cure = "end the line before with a backslash, with no space after it and no comment or blank line between"
-        yield Finding("error", "script", f"{brief(file)}:{line}", message + cure)
-    if shell.launches and (assumed := shell.variables.assumed):
-        values = brief(", ".join(f"{key}={value}" for key, value in assumed.items()))
-        yield Finding("note", "unresolved", name, f"read with the script's own defaults, {values}; --set gives others")
+def _is_on_npu(launch: Launch) -> bool:
+    if any(map(_ASCEND_VARIABLE.match, launch.environment)) or "ascend" in launch.place.image:
+        return True
+    return any(map(_ASCEND_WORD.search, launch.arguments))
 
 
-def _needs_a_side(server: Server) -> bool:
+def _hint(launch: Launch, launches: Sequence[Launch]) -> str:
+    """A file's name counts for more than a comment if the file has one launch."""
+    by_file = side_named_in(file_name(launch.file))
+    is_alone = all(other.line == launch.line for other in launches if other.file == launch.file)
+    return (by_file or launch.hint) if is_alone else (launch.hint or by_file)
+
+
+def _exists(server: Server) -> bool:
+    """A rank that was only tried may be past the last."""
     try:
-        return server.connector is not None
+        return not server.place.rank or (
+            server["node"] < server["nodes"] and (server.framework == "sglang" or server.dp_ranks.stop <= server["dp"])
+        )
     except Unknown:
         return True
 
 
-def _with_sides(servers: list[Server], hints: list[str], findings: list[Finding]) -> list[Server]:
-    """The flags decide; where they cannot, the name or comment of each launch does, and then their order."""
-    roles = [_ROLES.get(server.get("role"), "") for server in servers]
-    loose = [n for n, server in enumerate(servers) if not roles[n] and _needs_a_side(server)]
-    said = {n: hints[n] for n in loose if hints[n]}
-    missing = [side for side in SIDES if side not in (*roles, *said.values())]
-    if len(loose) > 1 and len(said) == len(loose) and missing:
-        said, missing = {}, [side for side in SIDES if side not in roles]  # All hints name one side, so they are idle.
-    rest = [n for n in loose if n not in said]
-    ordered = dict(zip(rest, missing, strict=True)) if len(rest) == len(missing) else {}
-    servers = [attrs.evolve(s, role=roles[n] or said.get(n) or ordered.get(n, "")) for n, s in enumerate(servers)]
-    for n in loose if len(servers) > 1 else ():
-        server, how = servers[n], "its file name or comment" if n in said else "the order of the launches"
-        if server.role:
-            message = f"its flags name no side, so it is taken as {server.role} from {how}; --roles says otherwise"
-            findings.append(server.finding("note", "script", message))
-        else:
-            message = "nothing says which side it is, so no pair with it was checked; pass --roles"
-            findings.append(server.finding("warning", "unresolved", message))
-    for server, hint in zip(servers, hints, strict=True):
-        if {*hints} >= {*SIDES} and server.get("role") in _ROLES and hint not in ("", *(s.role for s in servers)):
-            message = f"it is called {hint}, but has {server.flag('role')}, so no server is {hint}; "
-            findings.append(server.finding("error", "mismatch", message + f"use {role_flag(server, hint)}"))
-    return servers
+def _removed_flags(server: Server, flags: set[str]) -> Iterator[Finding]:
+    for release in server.releases.names:
+        for flag, instead in _releases.REMOVED.get((server.framework, release), {}).items():
+            if flag in flags:
+                message = f"{server.framework} {release} has no {flag}, so it does not start; use {instead}"
+                yield server.finding("error", "refused", message)
 
 
-def _is_ascend(launch: Launch) -> bool:
-    return bool(_ASCEND.search("\0".join((*launch.arguments, *launch.environment, ""))))
+class _Read(NamedTuple):
+    server: Server
+    hint: str
+    arguments: Arguments
+
+
+def _servers(launches: Sequence[Launch], options: Options) -> list[_Read]:
+    versions = _releases.checked(options.versions)
+    is_on_npu = options.device is not None or any(map(_is_on_npu, launches))
+    frameworks = ["vllm-ascend" if each.program == "vllm" and is_on_npu else each.program for each in launches]
+    has_several = len({launch.file for launch in launches}) > 1
+    parsed = [
+        Arguments(launch, framework, brief(launch.file) if has_several else "")
+        for launch, framework in zip(launches, frameworks, strict=True)
+    ]
+    flags = {flag for arguments in parsed for flag in arguments.flags}
+    found = []
+    for launch, framework, arguments in zip(launches, frameworks, parsed, strict=True):
+        server = Server(
+            framework=cast(Convention, framework),
+            releases=_releases.choose(framework, versions.get(framework), launch.place.image, flags),
+            settings=tuple(arguments.settings.items()),
+            source=brief(launch.file),
+            line=launch.line,
+            place=launch.place,
+            harness=launch.harness,
+            may_have_more_flags=arguments.may_have_more,
+            is_on_npu=is_on_npu and (framework != "sglang" or options.device is not None or _is_on_npu(launch)),
+        )
+        found.append(_Read(server, _hint(launch, launches), arguments))
+    return [each for each in found if _exists(each.server)]
+
+
+def gather(sources: Sequence[Source], options: Options) -> Gathering:
+    if options.device is not None:
+        one_of("device", options.device, NPUS)
+    return Gathering(sources, _given(options))
+
+
+def deployment_of(gathering: Gathering, files: Sequence[str], options: Options) -> Deployment:
+    if not gathering.launches:
+        reasons = [
+            finding for finding in gathering.findings if finding.kind == "unresolved" or finding.severity == "error"
+        ]
+        raise PlanError(
+            f"found 0 launches in {brief(', '.join(files))}"
+            + "".join(f" ({f.where}: {f.message})" for f in reasons[:1]),
+            "pass files with commands such as `vllm serve`, `sglang serve`, `python -m sglang.launch_server` or "
+            "`python -m dynamo.vllm`",
+        )
+    found = _servers(gathering.launches, options)
+    servers = [each.server for each in found]
+    findings = list(gathering.findings)
+    if options.roles is None:
+        servers, about_sides = _roles.inferred(servers, [each.hint for each in found])
+        findings += about_sides
+    else:
+        servers = _roles.as_given(servers, options.roles)
+    for server, (_, _, arguments) in zip(servers, found, strict=True):
+        own = [*arguments.findings, *(setting.problem for setting in arguments.settings.values() if setting.problem)]
+        findings += [placed(finding, server.where) for finding in dict.fromkeys(own)]
+        findings += _removed_flags(server, arguments.flags)
+    return Deployment(tuple(_roles.grouped(servers)), tuple(dict.fromkeys(findings)), options.device)
 
 
 def read_scripts(
@@ -158,48 +208,26 @@ def read_scripts(
     variables: Mapping[str, str] | None = None,
     roles: Sequence[str] | None = None,
     device: str | None = None,
+    each: Mapping[str, Sequence[str]] | None = None,
+    versions: Mapping[str, str] | None = None,
 ) -> Deployment:
-    """Parse launch scripts, given as {name: text}. Nothing in them is run.
+    """Parse shell scripts, given as {name: text}. Nothing in them is run. `eeexec.read_deployment` reads other forms.
 
-    `variables` supplies what they take from outside, such as {"TP": "8", "1": "prefill"}. `roles` gives each
-    launch's side, in order. `device` names an NPU ("a2", "a3", ...), and so says that vLLM means vllm-ascend.
+    `variables` supplies what they take from outside, such as {"TP": "8", "1": "prefill"}, and `each` has them read
+    once for each value: {"ROLE": ["prefill", "decode"]}. `roles` gives each launch's side, in order. `device` names an
+    NPU ("a2", "a3", ...), and so says that vLLM means vllm-ascend. `versions` picks releases: {"sglang": "1.0.1"}.
     """
-    if device is not None:
-        one_of("device", device, NPUS)
-    shells = _shells(scripts, {} if variables is None else variables)
-    launches = [launch for shell in shells.values() for launch in shell.launches]
-    if not 0 < len(launches) <= MAX_SERVERS:
+    if not isinstance(scripts, Mapping) or not 0 < len(scripts) <= MAX_SERVERS:
         raise PlanError(
-            f"found {len(launches)} launches in {brief(', '.join(scripts))}",
-            f"pass scripts with 1 to {MAX_SERVERS} commands such as `vllm serve`, `sglang serve` or `python -m "
-            "sglang.launch_server`",
+            f"scripts must map 1 to {MAX_SERVERS} names to their text, as in {{'launch.sh': text}}", field="scripts"
         )
-    findings = [finding for name, shell in shells.items() for finding in _about_script(brief(name), shell)]
-    ascend = device is not None or any(_is_ascend(launch) for launch in launches)
-    servers, hints, about = [], [], []
-    for launch in launches:
-        framework = cast(Convention, "vllm-ascend" if launch.program == "vllm" and ascend else launch.program)
-        read = Arguments(launch, framework)
-        servers.append(Server(framework, tuple(read.settings.items()), brief(launch.file), launch.line, launch.local))
-        about.append([*read.findings, *(s.problem for s in read.settings.values() if s.problem)])
-        by_file = side_named_in(file_name(launch.file))
-        alone = len({other.line for other in launches if other.file == launch.file}) == 1
-        hints.append(by_file or launch.hint if alone else launch.hint or by_file)
-    if roles is None:
-        servers = _with_sides(servers, hints, findings)
-    else:
-        sides = [one_of("roles", role, SIDES) for role in items("roles", roles, MAX_SERVERS)]
-        if len(sides) != len(servers):
-            raise PlanError(
-                f"roles names {len(sides)} sides for {len(servers)} launches",
-                "give one for each, in order",
-                field="roles",
-            )
-        servers = [attrs.evolve(server, role=side) for server, side in zip(servers, sides, strict=True)]
-        for server in servers:
-            if _ROLES.get(server.get("role"), server.role) != server.role:
-                raise PlanError(
-                    f"roles contradicts {server.flag('role')} at {server.where}", "change one of them", field="roles"
-                )
-    findings += [attrs.evolve(f, where=server.where) for server, own in zip(servers, about, strict=True) for f in own]
-    return Deployment(tuple(servers), tuple(dict.fromkeys(findings)), device)
+    texts = {instance("a script's name", name, str): clean(name, text) for name, text in scripts.items()}
+    if sum(map(len, texts.values())) > MAX_TEXT:
+        raise PlanError(f"the scripts are past the limit of {MAX_TEXT // 1024} KiB", "pass only the launch commands")
+    for name, text in texts.items():
+        if (kind := kind_of(name, text)) != "shell":
+            cause = f"{brief(name)} is {kind}, not a shell script"
+            raise PlanError(cause, "read it with eeexec.read_deployment", field="scripts")
+    options = Options(variables, each, roles, device, versions)
+    gathering = gather([shell_script(name, text) for name, text in texts.items()], options)
+    return deployment_of(gathering, list(texts), options)

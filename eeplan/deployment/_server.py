@@ -5,28 +5,48 @@ from typing import Any
 
 import attrs
 
+from eeplan import _parts
+from eeplan._handoff._launch import is_replaced
 from eeplan._values import MAX_RANKS
-from eeplan.deployment._arguments import Setting, brief, spell
+from eeplan.deployment._arguments import Setting, spell
 from eeplan.deployment._finding import Finding, Kind, Severity, Unknown
-from eeplan.deployment._flags import OWN_CONNECTOR
+from eeplan.deployment._flags import OPTIONS, OWN_CONNECTOR
+from eeplan.deployment._gaps import brief
+from eeplan.deployment._launch import Place
+from eeplan.deployment._releases import RELEASES, Releases
 from eeplan.errors import PlanError
 from eeplan.layout import Convention, Layout
 from eeplan.model import Model
+from eeplan.weights import Checkpoint
+
+_ASCEND_MODULES = {"mooncake_connector": "MooncakeConnectorV1", "mooncake_hybrid_connector": "MooncakeHybridConnector"}
+_DTYPES = {"fp8_e4m3": "fp8", "half": "float16", "bf16": "bfloat16", "float": "float32"}
+_MODELLED_DTYPES = (
+    "float16", "bfloat16", "float32", "int8", "fp8", "fp8_e5m2", "fp8_ds_mla", "fp8_per_token_head",
+    "int8_per_token_head",
+)  # fmt: skip
 
 
-@attrs.frozen(cache_hash=True)
+@attrs.frozen(cache_hash=True, kw_only=True)
 class Server:
     """`server["tp"]` is a setting's value, and raises `Unknown` if the script does not settle it.
 
-    `role` is "prefill", "decode", or empty for a server on its own. A `local` one runs where its script does.
+    `role` is "prefill", "decode", or empty for a server on its own. `group` names the deployment that it belongs to,
+    where the files hold several.
     """
 
     framework: Convention
+    releases: Releases
     settings: tuple[tuple[str, Setting], ...]
-    source: str
-    line: int
-    local: bool
+    source: str = ""
+    line: int = 0
+    place: Place = attrs.Factory(Place)
+    harness: str = ""
+    is_on_npu: bool = False
+    may_have_more_flags: bool = False
     role: str = ""
+    group: tuple[str, ...] = ()
+    checkpoint: Checkpoint | None = None
     given_model: Model | None = None
     _by_name: dict[str, Setting] = attrs.field(
         init=False, eq=False, repr=False, default=attrs.Factory(lambda self: dict(self.settings), takes_self=True)
@@ -42,6 +62,9 @@ class Server:
         setting = self._by_name.get(name)
         return setting.value if setting and not setting.problem else None
 
+    def is_known(self, name: str) -> bool:
+        return not self._by_name[name].problem
+
     def gives(self, name: str) -> bool:
         return self._by_name[name].given
 
@@ -51,6 +74,10 @@ class Server:
 
     def replace(self, name: str, value: Any) -> "Server":
         changed = self._by_name | {name: Setting(value, self._by_name[name].spelling, given=True)}
+        return attrs.evolve(self, settings=tuple(changed.items()))
+
+    def without(self, name: str) -> "Server":
+        changed = self._by_name | {name: Setting(OPTIONS[self.framework][name].default, self._by_name[name].spelling)}
         return attrs.evolve(self, settings=tuple(changed.items()))
 
     @property
@@ -84,18 +111,54 @@ class Server:
     @property
     def connector(self) -> str | None:
         """None without one. A class from another module is not the framework's, whatever it is called."""
-        has_our_part = "kv" in (self.get("eeplan") or "").lower().replace(",", " ").split()
+        has_our_part = "kv" in _parts.named(self.get("eeplan") or "")
         if self.framework == "sglang":
             if self["role"] == "null":
                 return None
             return OWN_CONNECTOR if has_our_part else brief(self["connector"])
         name, module = self["connector"], self["module"]
-        is_replaced = has_our_part and not module and name in ("NixlConnector", "NixlPullConnector")
-        if is_replaced or module.startswith("eeexec.frameworks.vllm"):
+        if (has_our_part and is_replaced(name, module or None)) or module.startswith("eeexec.frameworks.vllm"):
             return OWN_CONNECTOR
-        if name and module and module.partition(".")[0] not in ("vllm", "vllm_ascend"):
+        package = module.partition(".")[0]
+        if name and package == "vllm_ascend":
+            return _ASCEND_MODULES.get(module.rpartition(".")[2]) or brief(name)
+        if name and package not in ("", "vllm"):
             return brief(f"{module}.{name}")
+        if name == "NixlConnector" and self["nixl_mode"] == "push" and self.releases.names != RELEASES["vllm"][:1]:
+            return "NixlPushConnector"
         return "NixlConnector" if name == "NixlPullConnector" else name and brief(name)
+
+    @property
+    def cache_dtype(self) -> str:
+        """One name for each type that a cache can have; "auto" leaves it to the model."""
+        name: str = self["dtype"] if self["cache_dtype"] == "auto" else self["cache_dtype"]
+        return _DTYPES.get(name, name)
+
+    @property
+    def modelled_dtype(self) -> str | None:
+        """The cache's type, if the launch sets one that `Model` knows."""
+        is_known = self.get("cache_dtype") and self.get("dtype")
+        return self.cache_dtype if is_known and self.cache_dtype in _MODELLED_DTYPES else None
+
+    def role_flag(self, side: str) -> str:
+        """What makes it that side."""
+        vllm = "kv_producer" if side == "prefill" else "kv_consumer"
+        return self.flag("role", side if self.framework == "sglang" else vllm)
+
+    @property
+    def dp_ranks(self) -> range:
+        """The data-parallel ranks that this launch of vLLM starts, on all its nodes."""
+        if (rank := self["dp_rank"]) is not None:
+            return range(rank, rank + 1)
+        local = self["dp"] if self["dp_local"] is None else self["dp_local"]
+        return range(self["dp_start"], self["dp_start"] + local)
+
+    @property
+    def expert_ranks(self) -> int:
+        """Over how many ranks the experts are dealt."""
+        if self.framework == "sglang":
+            return int(self["ep"] if self["all_to_all"] in ("none", "ascend_tp") else self["tp"])
+        return int(self["tp"] * self["dp"] * self["pcp"]) if self["expert_parallel"] else 1
 
     @property
     def speculates(self) -> bool:
@@ -119,18 +182,26 @@ class Server:
 
     @property
     def block_size(self) -> int:
-        """vllm-ascend overrides the flag under prefix caching or chunked prefill, unless the model is hybrid."""
+        """An NPU's default is 128. vllm-ascend insists on it under prefix caching or chunked prefill.
+
+        It lets hybrids choose, and DeepSeek-V4 among three sizes.
+        """
         size: int = self["block_size"]
+        if self.framework == "sglang" and self.is_on_npu and not self.gives("block_size"):
+            return 128
         if self.framework != "vllm-ascend" or size == 128 or not (self["prefix_caching"] or self["chunked_prefill"]):
             return size
-        return size if "state" in self.kinds else 128
+        if self.kinds and any(group.name == "compressor" for group in self.model.groups):
+            return size if size in (32, 64) else 32
+        return size if self.kinds & {"state", "ring"} else 128
 
     def layout(self) -> Layout:
-        """Its sizes alone. If they cannot hold the model, the `PlanError` starts with the setting at fault."""
+        """Its sizes alone. If they cannot hold the model, the `PlanError`'s field is the setting at fault."""
         if self.framework == "sglang" and self["tp"] % (groups := self.attention_dp * self["pcp"]):
             raise PlanError(f"tp={self['tp']} cannot be cut into {groups} attention groups (dp x cp)", field="tp")
         layout = Layout(tp=self.tp, pp=self["pp"], pcp=self["pcp"], dcp=self["dcp"], convention=self.framework)
-        if layout.ranks * (self.get("dp") or 1) > MAX_RANKS:
+        replicas = 1 if self.get("dp_attention") else self.get("dp") or 1
+        if layout.ranks * replicas > MAX_RANKS:
             raise PlanError(f"dp={self['dp']} makes more than {MAX_RANKS:,} ranks", field="dp")
         if self.given_model:
             _hold(layout, self.given_model)
@@ -142,8 +213,9 @@ class Server:
         return tuple(min(stage.stop, self.model.layers) - stage.start for stage in layout.stages(self.model))
 
     def paged_layout(self) -> Layout:
-        """The whole layout. Under NIXL, vLLM deals tokens by the block unless told otherwise."""
-        usual = self.framework == "sglang" or (self.connector == "NixlConnector" and not self.gives("interleave"))
+        """The whole layout. With a connector, tokens are dealt by the block unless a flag says otherwise."""
+        by_block = self.framework == "vllm-ascend" or self.connector == "NixlConnector"
+        usual = self.framework == "sglang" or (by_block and not self.gives("interleave"))
         interleave = None if usual else self["interleave"]
         return attrs.evolve(self.layout(), layer_split=self.split(), block_size=self.block_size, interleave=interleave)
 

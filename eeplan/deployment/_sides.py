@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
-from eeplan.deployment._arguments import brief
 from eeplan.deployment._finding import Finding, Severity
 from eeplan.deployment._flags import ASCEND_CONNECTORS, KNOWN_CONNECTORS, NIXL_CONNECTORS, OWN_CONNECTOR
-from eeplan.deployment._read import SIDES, cache_dtype, role_flag
+from eeplan.deployment._gaps import PLACEHOLDER, UNKNOWN, brief
+from eeplan.deployment._launch import SIDES, file_name
 from eeplan.deployment._rules import sure_of_blocks
 from eeplan.deployment._server import Server
-from eeplan.deployment._shell import file_name
-from eeplan.deployment._syntax import UNKNOWN
+from eeplan.deployment._slips import meant_connector
 
 _FULL_WIDTH = ("auto", "float16", "bfloat16", "float32")
 
@@ -24,15 +23,26 @@ def both_present(servers: Sequence[Server]) -> Iterator[Finding]:
     present = {server.role for server in servers} - {""}
     if len(present) == 1:
         (side,) = set(SIDES) - present
-        flag = role_flag(servers[0], side)
+        flag = next(server for server in servers if server.role).role_flag(side)
         message = f"no server is {side}, so no pair was checked; pass its script too, and give it {flag}"
+        message += ", or use --each if one script has both"
         yield Finding("warning", "mismatch", "", message)
     elif not present:
         yield Finding("note", "mismatch", "", "no server is prefill or decode, so each was checked on its own")
 
 
 def has_rules(server: Server) -> Iterator[Finding]:
-    if server.framework != "sglang" and server.connector not in (None, *KNOWN_CONNECTORS):
+    if server.framework == "sglang" or server.connector is None:
+        return
+    if server["connector"] == OWN_CONNECTOR and not server["module"] and "kv" not in (server.get("eeplan") or ""):
+        message = (
+            f"{server.framework} does not find {OWN_CONNECTOR} by its name alone; use {server.flag('eeplan', 'kv')}"
+        )
+        yield server.finding("warning", "refused", message)
+    elif not server["module"] and (meant := meant_connector(server["connector"])):
+        message = f"{server.framework} has no connector {server.connector}, so it does not start; "
+        yield server.finding("error", "script", message + f"use {server.flag('connector', meant)}")
+    elif server.connector not in KNOWN_CONNECTORS:
         yield server.finding("note", "refused", f"what {server.connector} refuses, and its ports, are not checked")
 
 
@@ -42,12 +52,16 @@ def same_connector(p: Server, d: Server) -> Iterator[Finding]:
         yield d.finding("error", "mismatch", message)
     elif p.connector != d.connector:
         name = next(name for name in ("connector", "module", "eeplan", "role") if p.get(name) != d.get(name))
-        yield _differ(p, d, name)
+        names = {p.connector, d.connector}
+        if p.framework == "sglang" and names in ({"mooncake", "mooncake_tcp"}, {p.connector, "fake"}):
+            return
+        is_sure = p.framework == "sglang" or (names & {*KNOWN_CONNECTORS} and "MultiConnector" not in names)
+        yield _differ(p, d, name, "error" if is_sure else "warning")
 
 
 def same_model(p: Server, d: Server) -> Iterator[Finding]:
     names = p["model"], d["model"]
-    if None in names or UNKNOWN in "".join(names) or names[0] == names[1]:
+    if None in names or names[0] == names[1] or UNKNOWN in (text := " ".join(names)) or PLACEHOLDER.search(text):
         return
     if p.connector in NIXL_CONNECTORS and d.connector == p.connector and d["nixl_hash"]:
         yield _differ(p, d, "model", why=", and NIXL's handshake compares them as text")
@@ -56,16 +70,19 @@ def same_model(p: Server, d: Server) -> Iterator[Finding]:
 
 
 def same_dtype(p: Server, d: Server) -> Iterator[Finding]:
-    types = {cache_dtype(p), cache_dtype(d)}
+    types = {p.cache_dtype, d.cache_dtype}
     name = "cache_dtype" if p["cache_dtype"] != d["cache_dtype"] else "dtype"
-    if len(types) > 1:
+    compares_text = p.connector == d.connector == OWN_CONNECTOR or (p.connector in NIXL_CONNECTORS and d["nixl_hash"])
+    if name == "cache_dtype" and p.framework != "sglang" and compares_text:
+        yield _differ(p, d, name, why=", and the handshake compares them as text")
+    elif len(types) > 1:
         might_agree = "auto" in types and types.issubset(_FULL_WIDTH)
         yield _differ(p, d, name, "warning" if might_agree else "error")
 
 
 def known_blocks(p: Server, d: Server) -> Iterator[Finding]:
     known = (p.framework == "sglang" and p.connector != OWN_CONNECTOR) or p.connector in NIXL_CONNECTORS
-    if known and p.framework == d.framework and not sure_of_blocks(p, d):
+    if known and not sure_of_blocks(p, d):
         given, silent = (p, d) if p.gives("block_size") else (d, p)
         message = f"{given.role} has {given.flag('block_size')}, and this side leaves it to its attention back end, "
         cure = f"so the two were not compared; use {given.flag('block_size')} here too"
@@ -73,15 +90,17 @@ def known_blocks(p: Server, d: Server) -> Iterator[Finding]:
 
 
 def kept_block_size(server: Server) -> Iterator[Finding]:
-    if server.block_size != server["block_size"]:
-        message = f"vllm-ascend replaces {server.flag('block_size')} by 128 under prefix caching or chunked prefill; "
-        yield server.finding("warning", "refused", message + f"use {server.flag('block_size', 128)}")
+    if server.framework == "vllm-ascend" and server.block_size != server["block_size"]:
+        message = (
+            f"vllm-ascend replaces {server.flag('block_size')} by {server.block_size} for this model and these flags; "
+        )
+        yield server.finding("warning", "refused", message + f"use {server.flag('block_size', server.block_size)}")
 
 
 def declared_size(server: Server, servers: Sequence[Server], side: str, size: str) -> Iterator[Finding]:
     """vllm-ascend's connectors take both sides' sizes from their JSON, not from the flags."""
     described = [server] if server.role == side else [s for s in servers if s.role == side]
-    described = [s for s in described if s.framework == server.framework]
+    described = [s for s in described if s.framework == server.framework and s.group == server.group]
     name = f"{side}.{size}"
     if server.framework != "vllm-ascend" or server.connector not in ASCEND_CONNECTORS:
         return
@@ -92,10 +111,12 @@ def declared_size(server: Server, servers: Sequence[Server], side: str, size: st
     elif said is None and not (required and name == "prefill.pp" and server.role == "decode"):
         return
     elif described and all(s[size] != (said or 1) for s in described):
-        unused = size == "dp" and server.role != side
+        # The other side's dp is not used, and releases before the known ones did not compare their own.
+        is_doubtful = size == "dp" and (server.role != side or server.releases.older)
+        is_doubtful = is_doubtful or (server.role != side and server.place.is_excerpt and len(described) > 1)
         message = f"the sides disagree: {server.flag(name)}, but {side} has {described[0].flag(size)}; "
         cure = f"use {size}_size={described[0][size]} in the JSON of both sides"
-        yield server.finding("warning" if unused else "error", "mismatch", message + cure)
+        yield server.finding("warning" if is_doubtful else "error", "mismatch", message + cure)
 
 
 def declared_split(p: Server, d: Server) -> Iterator[Finding]:
@@ -108,3 +129,12 @@ def declared_split(p: Server, d: Server) -> Iterator[Finding]:
         message = f"the sides disagree: prefill splits its layers {counts[0]}, and decode pulls them as {counts[1]}; "
         cure = f"use {d.flag('prefill.layer_split', real)}, as a string"
         yield d.finding("error" if said else "warning", "mismatch", message + cure)
+
+
+def engine_ids(p: Server, d: Server) -> Iterator[Finding]:
+    """vLLM adds the data-parallel rank to an id. vllm-ascend adds a random part, so its ids never clash."""
+    if p.framework == "vllm" and p.connector in NIXL_CONNECTORS and p["engine_id"] == d["engine_id"]:
+        is_same = (p["dp"] > 1) == (d["dp"] > 1) and set(p.dp_ranks) & set(d.dp_ranks)
+        if p["engine_id"] and UNKNOWN not in p["engine_id"] and is_same:
+            message = f"both sides have {p.flag('engine_id')}, so decode takes prefill for itself; leave it out"
+            yield d.finding("error", "instance", message)

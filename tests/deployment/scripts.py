@@ -3,6 +3,8 @@
 import json
 
 from eeplan import Model, deployment
+from eeplan.deployment import _shell
+from eeplan.deployment._launch import Script
 
 NIXL, PULL = "NixlConnector", "MooncakeConnectorV1"
 
@@ -20,6 +22,7 @@ def pair(prefill="", decode="", connector=NIXL, extra=None, **config):
         extra = {side: {f"{n}_size": size(f, f"-{n}") for n in ("tp", "dp", "pp")} for side, f in sides.items()}
     for host, side, role, text in ((1, "prefill", "kv_producer", prefill), (2, "decode", "kv_consumer", decode)):
         environment, _, flags = text.rpartition(" : ")
+        environment += f" VLLM_NIXL_SIDE_CHANNEL_HOST=192.0.2.{host}" if connector.startswith("Nixl") else ""
         if connector == "sglang":
             launch = f"sglang serve --model-path m --disaggregation-mode {side}"
         else:
@@ -42,3 +45,8 @@ def said(text, model="qwen3-30b-a3b", severity="error", **options):
 def only(text, model="qwen3-30b-a3b", severity="error", **options):
     (message,) = said(text, model, severity, **options)
     return message
+
+
+def launches(text):
+    """What the shell reader alone finds."""
+    return _shell.read(Script("run.sh", text), _shell.Files({}), _shell.Given()).launches

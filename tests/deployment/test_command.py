@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from eeexec._deployment import MAX_FILE
 from eeexec.cli import _check, main
 from tests.deployment.scripts import pair
 
@@ -102,4 +103,4 @@ def test_help_has_examples(capsys):
     with pytest.raises(SystemExit):
         main(["check", "--help"])
     assert "eeplan check launch.sh --model deepseek-v3" in capsys.readouterr().out
-    assert f"{_check.MAX_TEXT // 1024} KiB" in _check.__doc__
+    assert f"{MAX_FILE // 1024} KiB" in _check.__doc__

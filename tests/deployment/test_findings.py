@@ -136,7 +136,7 @@ def test_ranks_of_one_instance_do_not_clash():
     assert len(said(f"for r in 0 0; do {launch} done")) == 2
     nodes = "sglang serve --tp 16 --nnodes 2 --disaggregation-mode prefill --node-rank"
     assert not said(f"{nodes} 0\n{nodes} 1")
-    assert "--disaggregation-bootstrap-port 8999" in only(f"{nodes} 0\n{nodes} 0 --port 1")
+    assert "--disaggregation-bootstrap-port 8999" in only(f"{nodes} 0 &\n{nodes} 0 --port 1")
 
 
 def test_the_region_limit():
@@ -183,7 +183,7 @@ def test_expert_slots():
 
 
 def test_the_smallest_size():
-    text = "vllm serve m -ep --enable-eplb --enable-elastic-ep -tp 4 -dp 2"
+    text = "vllm serve m -ep --enable-eplb --enable-elastic-ep -tp 4 -dp 2 --data-parallel-backend ray"
     assert only(text, severity="warning").endswith("to reach 1, use num_redundant_experts=128 in --eplb-config")
     notes = said(f"{text} --eplb-config.num_redundant_experts 128", severity="note")
     assert any("shrink to is --data-parallel-size 1 (4 ranks)" in note for note in notes)
@@ -218,10 +218,10 @@ def test_a_cache_type_that_the_model_lacks_is_stated():
 
 
 def test_a_report_is_a_value_that_shows_itself():
-    one, other = (report({"<b>.sh": pair("-tp '<script>\x1b'")}) for _ in range(2))
+    one, other = (report({"<b>.sh": pair("-tp '<script=1>\x1b'")}) for _ in range(2))
     assert one == other == pickle.loads(pickle.dumps(one)) and hash(one) == hash(other)
     assert not one.ok and one.records()[0]["severity"] == "error"
-    assert "&lt;script&gt;" in one._repr_html_() and "<b>" not in one._repr_html_() + one.deployment._repr_html_()
+    assert "&lt;script=1&gt;" in one._repr_html_() and "<b>" not in one._repr_html_() + one.deployment._repr_html_()
     assert "\x1b" not in str(one)
 
 

@@ -6,8 +6,7 @@ import subprocess
 import pytest
 
 from eeplan import PlanError, deployment
-from eeplan.deployment._shell import Shell
-from tests.deployment.scripts import only, pair, report, said
+from tests.deployment.scripts import launches, only, pair, report, said
 
 
 def servers(text, **options):
@@ -51,7 +50,7 @@ def test_words_are_those_that_bash_passes(text):
     output = subprocess.run([shutil.which("bash"), "-c", stub + text], capture_output=True, text=True, timeout=60)
     expected = [launch.split("\1")[:-1] for launch in output.stdout.split("\2")[:-1]]
     assert expected
-    assert [launch.arguments for launch in Shell("run.sh", {"run.sh": text}, {}).launches] == expected
+    assert [list(launch.arguments) for launch in launches(text)] == expected
 
 
 @pytest.mark.parametrize(
@@ -59,7 +58,7 @@ def test_words_are_those_that_bash_passes(text):
     [
         "\ufeffvllm serve m \\\r\n -tp 4\r\n",
         "vllm serve m \\\r -tp=4\r",
-        "vllm serve --model m --tensor_parallel_size=4 --unknown a b --tensor-parallel-sizes 9",
+        "vllm serve --model m --tensor_parallel_size=4 --unknown a b",
         "vllm serve m --tensor-parallel 4",
         "vllm serve m -tp 2 --tensor-parallel-size 4",
         "$ nohup env A=1 numactl -N 0 /opt/bin/vllm serve m -tp 4 > log 2>&1 &",
@@ -234,7 +233,7 @@ def test_sides(text, options, roles):
         ({"a": "A=xx\n" + "A=$A$A\n" * 64}, {}, "expand too far"),
         ({"a": "f() { f; f; }; f"}, {}, "expand too far"),
         ({"a": "(" * 500}, {}, "a: line 1"),
-        ({"a": BOTH * 65}, {}, "more than 64 servers"),
+        ({"a": BOTH * 513}, {}, "more than 512 servers"),
         ({"a": b"vllm serve m"}, {}, "pass a str"),
         ("vllm serve m", {}, "scripts must map"),
         ({"a": BOTH}, {"roles": ["prefill", "decode"]}, "2 sides for 1 launches"),

@@ -5,30 +5,59 @@ from pathlib import Path
 
 import pytest
 
-from eeplan import Model
-from eeplan.deployment._flags import OPTIONS, VERSIONS
+from eeexec.frameworks import TESTED_WITH
+from eeplan import Model, deployment
+from eeplan.deployment._flags import OPTIONS
+from eeplan.deployment._models import with_model
+from eeplan.deployment._refusals import broken
+from eeplan.deployment._releases import RELEASES, REMOVED
 from eeplan.deployment._rules import RULES
 from tests import peers
-from tests.deployment.scripts import NIXL, PULL, only, pair, said
+from tests.deployment.refusals import CASES, GQA, MLA, OWN, STATE
+from tests.deployment.scripts import NIXL, PULL, only, pair, report, said
 
-GQA, MLA, STATE = "qwen3-30b-a3b", "deepseek-v3", "qwen3-next-80b-a3b"
-LAYERWISE, HYBRID = "MooncakeLayerwiseConnector", "MooncakeHybridConnector"
-OWN = {"connector": "EeplanConnector", "kv_connector_module_path": "eeexec.frameworks.vllm.connector"}
-BLOCKS = "--cp-kv-cache-interleave-size 128"
-PLAIN = "--no-enable-prefix-caching --no-enable-chunked-prefill"
+VLLM_UNDER_ASCEND = {"0.23.0": "0.23.0", "0.35.0rc1": "0.35.0"}
 
 
-def source(framework, file):
-    return ((Path(__file__).parents[2] if file.startswith("eeexec") else peers.wheel(framework)) / file).read_text()
+def source(framework, file, release=None):
+    if file.startswith("eeexec/"):
+        return (Path(__file__).parents[2] / file).read_text()
+    if framework == "vllm-ascend" and file.startswith("vllm/"):
+        return source("vllm", file, VLLM_UNDER_ASCEND[release])
+    path = peers.wheel(framework, release) / file
+    return path.read_text() if path.exists() else ""
 
 
-def test_rules_are_for_the_versions_that_tests_read():
-    assert VERSIONS == peers.VERSIONS
+def test_rules_are_for_the_releases_that_the_adapters_are_tested_with():
+    for framework, releases in RELEASES.items():
+        assert releases == TESTED_WITH[framework][-len(releases) :]
 
 
-@pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.evidence[:40])
-def test_evidence_is_in_the_source(rule):
-    assert rule.evidence in source(rule.source.framework, rule.source.file)
+def misplaced(rules, release):
+    def is_there(rule):
+        texts = [rule.evidence] if isinstance(rule.evidence, str) else rule.evidence
+        return any(text in source(rule.source.framework, rule.source.file, release) for text in texts)
+
+    assert rules
+    return [rule.evidence for rule in rules if is_there(rule) != (release in rule.releases)]
+
+
+@pytest.mark.parametrize(("framework", "release"), [(name, each) for name in RELEASES for each in RELEASES[name]])
+def test_evidence_is_in_just_the_releases_that_a_rule_is_for(framework, release):
+    rules = [rule for rule in RULES if rule.source.framework == framework]
+    if (framework, release) == ("vllm-ascend", "0.23.0"):
+        rules = [rule for rule in rules if not rule.source.file.startswith("vllm/")]
+    assert not misplaced(rules, release)
+
+
+@pytest.mark.opt_in
+def test_evidence_is_in_the_vllm_under_the_older_vllm_ascend():
+    assert not misplaced([rule for rule in RULES if rule.source.framework == "vllm-ascend"], "0.23.0")
+
+
+def test_the_removed_flags_are_those_that_sglang_lists():
+    table = source("sglang", "sglang/srt/server_args.py", "1.0.1").partition("REMOVED_FLAGS = {")[2].partition("\n}")[0]
+    assert set(re.findall(r'^    "(--[\w-]+)":', table, re.MULTILINE)) == set(REMOVED["sglang", "1.0.1"])
 
 
 @pytest.mark.parametrize(
@@ -58,76 +87,92 @@ def test_other_facts_are_in_the_source(framework, file, evidence):
     assert evidence in source(framework, file)
 
 
-# connector, model, prefill, decode, what it needs, and the first cure
-CASES = [
-    (PULL, MLA, "-tp 2", "-tp 4", "at least decode's", "--tensor-parallel-size 2 on decode"),
-    (HYBRID, MLA, "-tp 2", "-tp 4", "at least decode's", "--tensor-parallel-size 2 on decode"),
-    (PULL, GQA, "", "-pp 2", "no pipeline stages", "--pipeline-parallel-size 1"),
-    (HYBRID, GQA, "", "-pp 2", "no pipeline stages", "--pipeline-parallel-size 1"),
-    (LAYERWISE, GQA, "-tp 2", "-tp 4", "a multiple of decode's", "--tensor-parallel-size 2 on decode"),
-    (PULL, MLA, "-tp 2 -dcp 2", "", "whole blocks", BLOCKS),
-    (PULL, "deepseek-v3.2", f"-tp 4 -dcp 2 {BLOCKS}", "", "sparse", "--decode-context-parallel-size 1 or 4"),
-    (PULL, MLA, f"-pp 2 -pcp 2 {BLOCKS}", "", "pp or pcp", "--pipeline-parallel-size 1"),
-    (PULL, MLA, "-tp 2", f"-tp 2 -dcp 2 {BLOCKS}", "pcp x dcp", "--decode-context-parallel-size 1 on decode"),
-    (PULL, MLA, "", f"--block-size 48 {PLAIN}", "divide the other", "--block-size 32 or 64 on decode"),
-    (PULL, MLA, f"-tp 2 -dcp 2 --block-size 64 --cp-kv-cache-interleave-size 64 {PLAIN}", f"-tp 2 -dcp 2 {BLOCKS}",
-     "each prefill block", "--decode-context-parallel-size 1 on decode"),
-    (LAYERWISE, MLA, "", f"-pcp 2 {BLOCKS}", "no pcp", "--prefill-context-parallel-size 1"),
-    (LAYERWISE, MLA, "", "-tp 2", "as many copies", "--tensor-parallel-size 1 on decode"),
-    (LAYERWISE, MLA, "-tp 2", f"-tp 2 -dcp 2 {BLOCKS}", "decode's dcp", "--decode-context-parallel-size 1 on decode"),
-    (LAYERWISE, MLA, "", f"--block-size 64 {PLAIN}", "a multiple of prefill's", "--block-size 128 on decode"),
-    (HYBRID, MLA, f"-tp 2 -dcp 2 {BLOCKS}", "", "no context", "--decode-context-parallel-size 1"),
-    (HYBRID, STATE, "-tp 2", "", "equal tp", "--tensor-parallel-size 2 on decode"),
-    (NIXL, "minimax-m2", "-tp 16", "-tp 24", "one tp to divide", "--tensor-parallel-size 16 or 48 on decode"),
-    (NIXL, GQA, "--block-size 32", "", "a multiple of prefill's", "--block-size 32 on decode"),
-    (NIXL, GQA, "-tp 2", "--block-size 32", "equal block sizes", "--block-size 16 on decode"),
-    (NIXL, GQA, "-tp 8", "-tp 2", "number of KV heads", "--tensor-parallel-size 4 on prefill"),
-    (NIXL, GQA, "", "-pp 2", "no pipeline stages", "--pipeline-parallel-size 1"),
-    (NIXL, STATE, "-pp 2", "", "recurrent state", "--pipeline-parallel-size 1"),
-    (NIXL, MLA, "-pcp 3 -dcp 3", "-tp 2 -dcp 2", "one dcp to divide", "--decode-context-parallel-size 1 on decode"),
-    (NIXL, MLA, "-pcp 2", "-tp 2 -dcp 2", "replicates", "--decode-context-parallel-size 1 on decode"),
-    (NIXL, MLA, "", "-pcp 2", "kv_producer for pcp", "--prefill-context-parallel-size 1"),
-    (NIXL, MLA, "-tp 2 -pcp 2 -dcp 2", "", "to use both", "--decode-context-parallel-size 1"),
-    (NIXL, GQA, "", "-tp 8 -dcp 2", "an MLA model", "--decode-context-parallel-size 1"),
-    (NIXL, MLA, "", "-tp 8 -dcp 2", "span all ranks", "--decode-context-parallel-size 1 or 8"),
-    (NIXL, MLA, "-sc '{\"method\": \"mtp\"}'", "", "EAGLE or MTP", "method=mtp in --speculative-config on decode"),
-    (NIXL, GQA, "", "-dp 2 --data-parallel-rank 2", "a rank below", "--data-parallel-rank 1"),
-    (NIXL, GQA, "", "-tp 2 -ep --eplb-config.num_redundant_experts 2", "EPLB for redundant", "--enable-eplb"),
-    (NIXL, GQA, "", "-tp 2 --enable-eplb", "expert parallelism", "--enable-expert-parallel"),
-    (NIXL, GQA, "", "-tp 2 -ep --enable-elastic-ep", "EPLB for --enable-elastic-ep", "--enable-eplb"),
-    (NIXL, GQA, "-tp 2 -pp 2 -ep --enable-eplb --enable-elastic-ep", "", "with --enable-elastic-ep", "--pipeline"),
-    ("sglang", GQA, "--page-size 64", "", "equal page sizes", "--page-size 64 on decode"),
-    ("sglang", "minimax-m2", "--tp 16", "--tp 24", "floor division", "--tp-size 16 or 48 on decode"),
-    ("sglang", GQA, "--pp-size 4", "--pp-size 2", "1 or prefill's", "--pp-size 1 or 4 on decode"),
-    ("sglang", GQA, "", "--tp 2 --attn-cp-size 2", "no attention cp", "--attn-cp-size 1"),
-    ("sglang", GQA, "", "--tp 8 --dcp-size 2", "an MLA model", "--dcp-size 1"),
-    ("sglang", MLA, "--tp 2 --attn-cp-size 2", "--tp 2 --dcp-size 2", "on prefill if", "--dcp-size 1 on decode"),
-    ("sglang", MLA, "--tp 2 --dcp-size 2", "--tp 2", "1 or decode's", "--dcp-size 1 on prefill"),
-    ("sglang", GQA, "--tp 8 --nnodes 3", "--tp 8", "each node", "--nnodes 2 or 4"),
-]  # fmt: skip
+def refusals(case):
+    """The findings that are refusals, by the case's release."""
+    found = report(case.text, case.model, versions=case.versions, device=case.device).findings
+    return [f for f in found if f.message.startswith("valid, but") and " refuses it (" in f.message]
 
 
-@pytest.mark.parametrize(("connector", "model", "prefill", "decode", "needs", "cure"), CASES)
-def test_a_refusal_names_its_version_and_a_cure(connector, model, prefill, decode, needs, cure):
-    message = only(pair(prefill, decode, connector), model)
-    assert re.match(r"valid, but (vllm 0.33.0|vllm-ascend 0.23.0|sglang 0.5.23)", message)
-    assert needs in message and f"; use {cure}" in message
+@pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case.connector} {case.needs}")
+def test_a_refusal_names_its_release_and_a_cure_that_works(case):
+    before = refusals(case)
+    (finding,) = (finding for finding in before if case.needs in finding.message.partition(": it needs ")[2])
+    assert re.match(r"valid, but ((vllm|vllm-ascend|sglang) \d|eeplan's|EEPLAN)", finding.message)
+    for cure in finding.message.rpartition("; use ")[2].split(", or "):
+        mended = case.following(cure, finding.where)
+        assert not any(case.needs in other.message for other in refusals(mended)), cure
+        errors = said(mended.text, case.model, versions=case.versions, device=case.device)
+        assert not any(error.startswith("impossible") or "cannot be read" in error for error in errors), cure
 
 
-@pytest.mark.parametrize(("connector", "model", "prefill", "decode", "needs", "cure"), CASES)
-def test_our_own_connector_takes_what_the_others_refuse(connector, model, prefill, decode, needs, cure):
-    if connector == NIXL and not re.search("eplb|elastic|rank", prefill + decode):
-        assert not said(pair(prefill, decode, **OWN), model)
-    else:
-        assert not said(pair(connector=connector), model)
+def test_every_rule_has_a_case():
+    fired = set()
+    for case in CASES:
+        launched = deployment.read_scripts({"a": case.text}, versions=case.versions, device=case.device)
+        model = Model.preset(case.model) if isinstance(case.model, str) else case.model
+        p, d = (with_model(server, model) for server in launched._servers)
+        fired |= {(rule.source.file, rule.needs) for servers in ((p,), (d,), (p, d)) for rule in broken(*servers)}
+    assert not {(rule.source.file, rule.needs) for rule in RULES} - fired
 
 
-def test_the_remaining_rules():
-    mamba = {"model_type": "mamba", "num_hidden_layers": 2, "hidden_size": 64, "expand": 2, "state_size": 16}
-    mamba_1 = Model.from_hf_config(mamba | {"conv_kernel": 4})
-    assert "equal tp for a recurrent state" in only(pair("-tp 2", "", **OWN), mamba_1)
-    assert not said(pair("-tp 2", "", **OWN), STATE)
-    assert "a kv_role" in only("vllm serve m --kv-transfer-config.kv_connector NixlConnector")
+@pytest.mark.parametrize(
+    ("model", "prefill", "decode"),
+    [
+        ("minimax-m2", "-tp 16", "-tp 24"),
+        (GQA, "--block-size 32", ""),
+        (GQA, "-tp 8", "-tp 2"),
+        (GQA, "", "-pp 2"),
+        (STATE, "-pp 2 -tp 2", ""),
+        (MLA, "-pcp 3 -dcp 3", "-tp 2 -dcp 2"),
+        (MLA, "", "-pcp 2"),
+        (GQA, "", "-tp 8 -dcp 2"),
+    ],
+)
+def test_our_own_connector_takes_layouts_that_nixl_refuses(model, prefill, decode):
+    assert said(pair(prefill, decode), model)
+    assert not said(pair(prefill, decode, **OWN), model)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (pair("-sc.method mtp", "", **OWN), "disagree on draft layers"),
+        (pair(extra={"secret": "a"}, **OWN).replace('"a"', '"b"', 1), "disagree on their secret"),
+        (pair(extra={"transport": "pigeon"}, **OWN), "pigeon"),
+        (pair("EEPLAN=kv,kw : "), "has no part kw"),
+        (pair(*["EEPLAN=kv : --enable-hisparse"] * 2, "sglang"), "--enable-hisparse"),
+    ],
+)
+def test_what_our_own_parts_refuse(text, words):
+    assert any(words in message for message in said(text, MLA))
+
+
+def test_our_resize_must_be_on_every_rank():
+    rank = "vllm serve m -ep --enable-eplb --enable-elastic-ep --data-parallel-address a"
+    first = "".join(f"EEPLAN=elastic {rank} -dp 2 -dpn {n} --port 800{n} &\n" for n in (0, 1))
+    joiner = f"VLLM_ELASTIC_EP_SCALE_UP_LAUNCH=1 {rank} -dp 4 -dpn 2 --port 8002"
+
+    def about_instances(text):
+        return [f.message for f in report(text).findings if f.kind in ("instance", "refused") and f.severity != "note"]
+
+    assert not about_instances(f"{first}EEPLAN=elastic {joiner}")
+    (message,) = about_instances(first + joiner)
+    assert message.endswith("use EEPLAN=elastic on every rank")
+
+
+def test_a_refusal_of_one_release_is_an_error_only_once_that_is_chosen():
+    text = pair("-tp 2 -dcp 2", "", PULL)
+    assert "unlike 0.35.0rc1 (--version says which you run)" in only(text, MLA, "warning")
+    assert "whole blocks" in only(text, MLA, versions={"vllm-ascend": "0.23"})
+    assert not said(text, MLA, "warning", versions={"vllm-ascend": "0.36"})
+
+
+def test_a_flag_that_a_release_lacks():
+    text = "sglang serve --model-path m --tp 2 --dp 2 --enable-dp-attention"
+    assert not said(text)
+    assert any("sglang 0.5.23, as 1.0.1 has no --enable-dp-attention" in note for note in said(text, severity="note"))
+    assert "use --attn-dp-size" in only(text, versions={"sglang": "1.0"})
+    assert "use --attn-dp-size" in only(f"docker run lmsysorg/sglang:v1.0.1 {text}")
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,170 @@
+"""vllm-ascend's `launch_online_dp.py` runs `./run_dp_template.sh` once for each data-parallel rank of its machine.
+
+Each machine has its own template under that one name, so the files rarely say which goes with which line. A comment
+that names the template decides, then a template of that name in the line's folder. Otherwise a line goes to the side
+that its comment names, or whose sizes it has, or that is left; and the lines of a side go to its templates in order.
+"""
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from eeplan.deployment._arguments import Arguments
+from eeplan.deployment._finding import Finding, placed, unresolved
+from eeplan.deployment._gaps import UNKNOWN, brief, from_outside
+from eeplan.deployment._launch import MAX_SERVERS, SIDES, Launch, Script, file_name, folder_name
+
+TEMPLATE = "run_dp_template.sh"
+
+_DEFAULTS = {
+    "dp-size": "",
+    "tp-size": "1",
+    "dp-size-local": "-1",
+    "dp-rank-start": "0",
+    "dp-address": "",
+    "dp-rpc-port": "12345",
+    "vllm-start-port": "9000",
+}
+_TEXTS = ("dp-address", "dp-rpc-port")
+_ROLES = {"kv_producer": "prefill", "kv_consumer": "decode"}
+
+
+class Template(NamedTuple):
+    """`sizes` are the dp and tp that its connector's JSON gives its own side."""
+
+    script: Script
+    side: str
+    sizes: tuple[str, str]
+
+
+class Line(NamedTuple):
+    launch: Launch
+    values: Mapping[str, str]
+
+    @property
+    def where(self) -> str:
+        return f"{brief(self.launch.file)}:{self.launch.line}"
+
+    def arguments(self) -> Iterator[dict[str, str]]:
+        """The template's, for each rank."""
+        dp, tp, local, first, port = (int(value) for name, value in self.values.items() if name not in _TEXTS)
+        for n in range(min(dp if local == -1 else local, MAX_SERVERS + 1)):
+            devices = ",".join(map(str, range(n * tp, (n + 1) * tp)))
+            words = [devices, port + n, dp, first + n, *(self.values[name] for name in _TEXTS), tp]
+            yield {str(position): str(word) for position, word in enumerate(words, 1)}
+
+
+def as_template(script: Script, launches: Sequence[Launch]) -> Template | None:
+    """A script is one if its launch takes the size from `$3`, or the rank from `$4`."""
+    marks = {from_outside(position).mark for position in "34"}
+    if len(launches) != 1 or not marks & set(launches[0].arguments):
+        return None
+    settings = {name: setting.value for name, setting in Arguments(launches[0], "vllm-ascend").settings.items()}
+    side = _ROLES.get(settings["role"] or "", "")
+    return Template(script, side, (str(settings.get(f"{side}.dp")), str(settings.get(f"{side}.tp"))))
+
+
+def _line(launch: Launch) -> Line | Finding:
+    words = [part for word in launch.arguments for part in (word.split("=", 1) if word[:2] == "--" else [word])]
+    given = {flag.removeprefix("--"): value for flag, value in zip(words[::2], words[1::2], strict=False)}
+    line = Line(launch, _DEFAULTS | {name: given[name] for name in _DEFAULTS if name in given})
+    if others := [name for name in given if name not in _DEFAULTS]:
+        message = f"the usual launcher has no --{brief(others[0])}, so this one was not followed; "
+        return Finding("warning", "unresolved", line.where, message + "call the template with its arguments instead")
+    for name, value in line.values.items():
+        if name not in _TEXTS and UNKNOWN in value:
+            return placed(unresolved(f"--{name}", value, "so its servers were not checked"), line.where)
+        if name not in _TEXTS and not re.fullmatch("-1|[0-9]{1,5}" if name == "dp-size-local" else "[0-9]{1,5}", value):
+            return Finding("error", "script", line.where, f"--{name} {brief(value)} cannot be read; use a whole number")
+    return line
+
+
+def _named(line: Line, templates: Sequence[Template]) -> Template | None:
+    own_folder = folder_name(line.launch.file) + TEMPLATE
+    words = set(re.findall(r"[\w./-]*\w", line.launch.comment))
+    for fits in (lambda file: file in words or file_name(file) in words, lambda file: file == own_folder):
+        if len(found := [template for template in templates if fits(template.script.file)]) == 1:
+            return None if found[0].script.place.is_excerpt else found[0]
+    return None
+
+
+def _sides(lines: Sequence[Line], templates: Sequence[Template]) -> list[str | None]:
+    present = list(dict.fromkeys(template.side for template in templates))
+    sides: list[str | None] = []
+    for line in lines:
+        sizes = (line.values["dp-size"], line.values["tp-size"])
+        fitting = {template.side for template in templates if template.sizes == sizes}
+        if line.launch.hint in present:
+            sides.append(line.launch.hint)
+        else:
+            sides.append(next(iter(fitting)) if len(fitting) == 1 else present[0] if len(present) == 1 else None)
+    left = [side for side in SIDES if side in present and side not in sides]
+    leaders = list(
+        dict.fromkeys(line.values["dp-address"] for line, side in zip(lines, sides, strict=True) if side is None)
+    )
+    by_leader = dict(zip(leaders, left, strict=False)) if len(leaders) == len(left) else {}
+    if len(left) == 1:
+        by_leader = dict.fromkeys(leaders, left[0])
+    by_leader = {line.values["dp-address"]: side for line, side in zip(lines, sides, strict=True) if side} | by_leader
+    return [
+        by_leader.get(line.values["dp-address"]) if side is None else side
+        for line, side in zip(lines, sides, strict=True)
+    ]
+
+
+def _pairings(lines: Sequence[Line], templates: Sequence[Template]) -> Iterator[tuple[Line, Template | None, bool]]:
+    """Each line with its template, and whether the files said so."""
+    named = [(line, _named(line, templates)) for line in lines]
+    yield from ((line, template, True) for line, template in named if template)
+    lines = [line for line, template in named if template is None]
+    templates = [each for each in templates if all(each is not template for _, template in named)] or templates
+    sides = _sides(lines, templates)
+    yield from ((line, None, False) for line, side in zip(lines, sides, strict=True) if side is None)
+    for side in dict.fromkeys(side for side in sides if side is not None):
+        own_lines = [line for line, each in zip(lines, sides, strict=True) if each == side]
+        own = [template for template in templates if template.side == side]
+        if len(own) > len(own_lines):  # Variants of one deployment share its lines.
+            yield from ((own_lines[n % len(own_lines)], template, False) for n, template in enumerate(own))
+        else:
+            yield from ((line, own[n * len(own) // len(own_lines)], False) for n, line in enumerate(own_lines))
+
+
+def _batches(
+    launches: Sequence[Launch], templates: Sequence[Template]
+) -> Iterator[tuple[list[Launch], list[Template]]]:
+    """On a page, lines go with the templates that were shown since the lines before them."""
+    by_templates: dict[tuple[int, ...], list[Launch]] = {}
+    shown: tuple[int, ...] = ()
+    previous = ("", 0)
+    for launch in launches:
+        on_page = [(n, t.script.line) for n, t in enumerate(templates) if t.script.file == launch.file]
+        if launch.place.is_excerpt and on_page:
+            start = previous[1] if previous[0] == launch.file else 0
+            shown = tuple(n for n, line in on_page if start < line < launch.line) or shown * bool(start)
+        else:
+            shown = ()
+        by_templates.setdefault(shown or tuple(range(len(templates))), []).append(launch)
+        previous = (launch.file, launch.line)
+    return ((own, [templates[n] for n in numbers]) for numbers, own in by_templates.items())
+
+
+def run(
+    launches: Sequence[Launch], templates: Sequence[Template], read: Callable[[Script, Mapping[str, str]], None]
+) -> Iterator[Finding]:
+    """Calls `read` with each template and the arguments of each rank."""
+    for batch, own in _batches(launches, templates):
+        parsed = [_line(launch) for launch in batch]
+        yield from (each for each in parsed if isinstance(each, Finding))
+        for line, template, is_said in _pairings([each for each in parsed if isinstance(each, Line)], own):
+            if template is None:
+                message = "its template is not known, so its servers were not checked; pass it, and name its file in "
+                yield Finding("warning", "unresolved", line.where, message + "a comment on this line")
+                continue
+            script = template.script
+            if not is_said:
+                message = f"taken to run {brief(script.file)}:{script.line}; a comment that names a file says otherwise"
+                yield Finding("note", "script", line.where, message)
+            machine = f"{line.launch.place.run} {line.launch.place.number} {script.file}:{script.line}"
+            for arguments in line.arguments():
+                place = script.place._replace(machine=machine, run=f"{machine} {arguments['4']}", is_background=True)
+                read(script._replace(place=place), arguments)

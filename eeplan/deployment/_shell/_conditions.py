@@ -1,0 +1,89 @@
+"""The tests of `[ ]`, `[[ ]]` and `case`. An answer of None is "not known"."""
+
+import fnmatch
+import operator
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from eeplan.deployment._gaps import MARK, UNKNOWN, Gap, gaps, only_gap
+from eeplan.deployment._shell._tree import Text, Word, plain
+from eeplan.deployment._shell._words import Words
+
+_NUMERIC: dict[str, Any] = {f"-{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
+_NUMBER = re.compile("0|-?[1-9][0-9]{0,15}")
+_MAX_TOKENS = 64
+
+
+class Conditions:
+    """`doubt` is the first gap that left an answer open."""
+
+    def __init__(self, words: Words) -> None:
+        self._words = words
+        self.doubt: Gap | None = None
+
+    def _open(self, *texts: str) -> bool | None:
+        self.doubt = self.doubt or next(iter(gaps("".join(texts))), None)
+        return None
+
+    def matches(self, text: str, pattern: str) -> bool | None:
+        self._words.outside.note_numbers(text, pattern)
+        if gap := only_gap(text):
+            self._words.outside.note_word(gap.variable, pattern)
+        if pattern == "*":
+            return True
+        if UNKNOWN in text + pattern or re.search(r"\[\^|\[:|\\", pattern):
+            return self._open(text, pattern)
+        return fnmatch.fnmatchcase(text, pattern)
+
+    def command(self, arguments: Sequence[str]) -> bool | None:
+        """`[ ARGUMENTS ]`, whose words are expanded already."""
+        if any(gap.is_many for gap in gaps("".join(arguments))) and len(arguments) > 3:
+            return self._open(*arguments)
+        return self._either([(Text(argument, True),) for argument in arguments], list(arguments), ("-o", "-a"))
+
+    def keyword(self, tokens: Sequence[Word]) -> bool | None:
+        """`[[ TOKENS ]]`"""
+        return self._either(tokens, [plain(token) for token in tokens], ("||", "&&"))
+
+    def _either(self, tokens: Sequence[Word], signs: Sequence[str | None], joiners: tuple[str, str]) -> bool | None:
+        """`signs` has the text of each token that may be an operator."""
+        if len(tokens) > _MAX_TOKENS:
+            return None
+        for joiner, decisive in zip(joiners, (True, False), strict=True):
+            depth = 0
+            for at, sign in enumerate(signs):
+                depth += (sign == "(") - (sign == ")")
+                if sign == joiner and not depth and 0 < at < len(signs) - 1:
+                    left = self._either(tokens[:at], signs[:at], joiners)
+                    right = left if left is decisive else self._either(tokens[at + 1 :], signs[at + 1 :], joiners)
+                    return right if right is decisive or left is not None else None
+        if len(signs) > 2 and (signs[0], signs[-1]) == ("(", ")"):
+            return self._either(tokens[1:-1], signs[1:-1], joiners)
+        if len(signs) > 1 and signs[0] == "!":
+            answer = self._either(tokens[1:], signs[1:], joiners)
+            return None if answer is None else not answer
+        return self._primary(tokens, signs, is_keyword=joiners[0] == "||")
+
+    def _primary(self, tokens: Sequence[Word], signs: Sequence[str | None], *, is_keyword: bool) -> bool | None:
+        text = self._words.text
+        match list(signs):
+            case []:
+                return False
+            case [_] | ["-n" | "-z", _]:
+                value = text(tokens[-1])
+                if UNKNOWN in value and not MARK.sub("", value).strip():
+                    return self._open(value)
+                return bool(value) != (len(signs) == 2 and signs[0] == "-z")
+            case [_, "=" | "==" | "!=" as sign, _]:
+                same = self.matches(text(tokens[0]), self._words.pattern(tokens[2]))
+                return None if same is None else same != (sign == "!=")
+            case [_, str(sign), _] if sign in _NUMERIC:
+                a, b = (self._words.number(t) if is_keyword else text(t) for t in (tokens[0], tokens[2]))
+                self._words.outside.note_numbers(a, b)
+                if _NUMBER.fullmatch(a) and _NUMBER.fullmatch(b):
+                    return bool(_NUMERIC[sign](int(a), int(b)))
+                return self._open(a, b)
+        for token in tokens:  # It tests a file, say. Its expansions may still assign.
+            text(token)
+        return None

@@ -1,0 +1,292 @@
+"""Control flow. A command maps a `State` to an `Outcome`, and the branches of an open condition are joined.
+
+`exit`, `return`, `break` and `continue` give no outcome. Each leaves a `Jump` for the construct that it ends.
+"""
+
+import abc
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from eeplan.deployment._gaps import UNKNOWN, Gap, gaps
+from eeplan.deployment._launch import Place, side_named_in
+from eeplan.deployment._shell import _tree as tree
+from eeplan.deployment._shell._conditions import Conditions
+from eeplan.deployment._shell._outside import Files, Outside, too_far
+from eeplan.deployment._shell._state import Defined, Outcome, State, join
+from eeplan.deployment._shell._tree import Body, Node, plain
+from eeplan.deployment._shell._words import MAX_TURNS, Words
+
+_MAX_DEPTH = 64
+_CAREFUL_PASSES = 3
+# Before `&&`, in a chain that nothing tests, these are taken to succeed.
+_PREPARES = ("cd", "pushd", "mkdir", "rm", "sleep", "source", ".", "ulimit", "chmod", "pip", "uv", "conda", "apt-get")
+
+
+class Jump(NamedTuple):
+    """`loops` is how many a `break` or a `continue` has yet to leave."""
+
+    kind: str
+    outcome: Outcome
+    loops: int = 1
+
+
+class _Turn(NamedTuple):
+    """The states in which a loop goes on, and in which it ends."""
+
+    again: State | None
+    done: State | None
+
+
+class Flow(abc.ABC):
+    """`hint` is the side that the last comment named. While it `is_rehearsing` a loop, no launch counts."""
+
+    def __init__(self, file: str, place: Place, outside: Outside, files: Files) -> None:
+        self.file = file
+        self.place = place
+        self.outside = outside
+        self.files = files
+        self.jumps: list[Jump] = []
+        self.hint = ""
+        self.comment = ""
+        self.is_rehearsing = False
+        self.loops = 0
+        self.defined: list[Defined] = []
+        self._depth = 0
+
+    @abc.abstractmethod
+    def simple(self, command: tree.Simple, state: State) -> Outcome: ...
+
+    def words(self, state: State) -> Words:
+        return Words(state, self.outside, self.files, lambda body, state: self.apart(state, body))
+
+    @contextlib.contextmanager
+    def setting(self, **values: object) -> Iterator[None]:
+        """Gives some of this object's attributes other values for a while."""
+        old = {name: getattr(self, name) for name in values}
+        vars(self).update(values)
+        try:
+            yield
+        finally:
+            vars(self).update(old)
+
+    def caught(self, walk: Callable[[], Outcome], kind: str) -> Outcome:
+        """The outcome of `walk`, where it ends by itself or by a jump of `kind`."""
+        first = len(self.jumps)
+        outcome = walk()
+        jumps, self.jumps[first:] = self.jumps[first:], []
+        self.jumps += [jump for jump in jumps if jump.kind != kind]
+        return Outcome.any_of([outcome, *(jump.outcome for jump in jumps if jump.kind == kind)])
+
+    def apart(self, state: State, body: Body, inside: State | None = None) -> Outcome:
+        """In another process, which starts as `inside` and leaves nothing behind but its launches."""
+        with self.setting(jumps=[], loops=0):
+            outcome = Outcome.any_of([self.body(body, inside or state), *(jump.outcome for jump in self.jumps)])
+        if outcome.state is None:  # It never ends, which matters only to a script that waits for it.
+            return Outcome.of(state, None)
+        return Outcome(*(end and state._replace(started=end.started, doubt=end.doubt) for end in outcome))
+
+    def body(self, body: Body, state: State | None, *, is_tested: bool = False) -> Outcome:
+        outcome = Outcome(state)
+        for node in body:
+            if isinstance(node, tree.Comment):
+                self.note(node.text)
+            elif (state := outcome.state) is None:
+                break
+            else:
+                outcome = self._chain(node, state, is_tested) if isinstance(node, tree.Chain) else self.run(node, state)
+        return outcome
+
+    def note(self, comment: str) -> None:
+        self.hint = side_named_in(comment) or self.hint
+        self.comment = comment or self.comment
+
+    def run(self, node: Node, state: State) -> Outcome:
+        self.files.spend(20)
+        if self._depth > _MAX_DEPTH:
+            raise too_far()
+        with self.setting(_depth=self._depth + 1):
+            return self._run(node, state)
+
+    def _run(self, node: Node, state: State) -> Outcome:
+        match node:
+            case tree.Simple():
+                return self.simple(node, state)
+            case tree.Group(body):
+                return self.body(body, state)
+            case tree.Subshell(body, False):
+                return self.apart(state, body)
+            case tree.Subshell(body):
+                with self.setting(place=self.place._replace(is_background=True)):
+                    return Outcome(self.apart(state, body).state)
+            case tree.Pipeline(commands):
+                for command in commands:
+                    state = self.apart(state, (command,)).state or state
+                return Outcome.of(state, None)
+            case tree.Not(command):
+                success, failure = self.run(command, state)
+                return Outcome(failure, success)
+            case tree.Test(tokens):
+                conditions = Conditions(words := self.words(state))
+                answer = conditions.keyword(tokens)
+                return Outcome.of(words.state, answer, conditions.doubt)
+            case tree.Calculation(expression):
+                number = (words := self.words(state)).number(expression)
+                return Outcome.of(words.state, None if UNKNOWN in number else number != "0", *gaps(number))
+            case tree.Function(name):
+                self.defined.append(Defined(self.file, node))
+                return Outcome(state._replace(functions={**state.functions, name: (self.defined[-1],)}))
+            case tree.If():
+                return self._if(node, state)
+            case tree.Case():
+                return self._case(node, state)
+            case tree.For():
+                return self._for(node, state)
+            case tree.While():
+                return self._while(node, state)
+            case _:
+                return self.body((node,), state, is_tested=True)
+
+    def _chain(self, chain: tree.Chain, state: State, is_tested: bool) -> Outcome:
+        expects_success = not is_tested and all(operator == "&&" for operator, _ in chain.rest)
+        outcome = Outcome(state)
+        for operator, node in (("&&", chain.first), *chain.rest):
+            entry, past = (outcome.success, Outcome(None, outcome.failure))
+            if operator == "||":
+                entry, past = (outcome.failure, Outcome(outcome.success))
+            ran = Outcome() if entry is None else self.run(node, entry)
+            if expects_success and isinstance(node, tree.Simple) and node.words and plain(node.words[0]) in _PREPARES:
+                ran = Outcome(ran.state)
+            outcome = Outcome.any_of([past, ran])
+        return outcome
+
+    def _if(self, node: tree.If, state: State | None) -> Outcome:
+        outcomes = []
+        for condition, body in node.clauses:
+            taken, state = self.body(condition, state, is_tested=True)
+            outcomes.append(self._branch(body, taken))
+        return Outcome.any_of([*outcomes, self._branch(node.otherwise, state)])
+
+    def _branch(self, body: Body, state: State | None) -> Outcome:
+        """What is joined after it is in doubt because of this branch's condition, not of one inside it."""
+        if state is None:
+            return Outcome()
+        return Outcome(*(end and end._replace(doubt=state.doubt) for end in self.body(body, state)))
+
+    def _case(self, node: tree.Case, state: State) -> Outcome:
+        words = self.words(state)
+        subject = words.text(node.subject)
+        unmatched: State | None = words.state
+        falling = None
+        outcomes = []
+        for arm in node.arms:
+            matched = None
+            if unmatched is not None:
+                conditions = Conditions(words := self.words(unmatched))
+                answers = [conditions.matches(subject, words.pattern(pattern)) for pattern in arm.patterns]
+                answer = True if any(answers) else None if None in answers else False
+                matched, unmatched = Outcome.of(words.state, answer, conditions.doubt or unmatched.doubt)
+            outcome = self._branch(arm.body, join(matched, falling))
+            falling = outcome.state if arm.end == ";&" else None
+            if arm.end == ";;&":
+                unmatched = join(unmatched, outcome.state)
+            if arm.end == ";;" or arm is node.arms[-1]:
+                outcomes.append(outcome)
+        return Outcome.any_of([*outcomes, Outcome(unmatched)])
+
+    def _turn(self, walk: Callable[[], _Turn]) -> _Turn:
+        """Adds the `break`s and `continue`s of one turn to the states that `walk` ends in."""
+        first = len(self.jumps)
+        with self.setting(loops=self.loops + 1):
+            again, done = walk()
+        jumps, self.jumps[first:] = self.jumps[first:], []
+        for jump in jumps:
+            if jump.kind not in ("break", "continue"):
+                self.jumps.append(jump)
+            elif jump.loops > 1:
+                self.jumps.append(jump._replace(loops=jump.loops - 1))
+            elif jump.kind == "break":
+                done = join(done, jump.outcome.state)
+            else:
+                again = join(again, jump.outcome.state)
+        return _Turn(again, done)
+
+    def _for(self, node: tree.For, state: State) -> Outcome:
+        words = self.words(state)
+        items = [item for word in node.words for item in words.arguments(word, as_list=True)]
+        hint = self.hint
+
+        def turn(state: State, item: str) -> _Turn:
+            self.hint = hint
+            return self._turn(lambda: _Turn(self.body(node.body, state.assign(node.name, [item])).state, None))
+
+        many = [gap for gap in gaps("".join(items)) if gap.is_many]
+        if many or len(items) > MAX_TURNS:
+            variable = next((gap.variable for gap in many if gap.variable), node.name)
+            item = Gap(f"${node.name} (from {many[0].label})" if many else f"${node.name}", variable).mark
+            start = words.state._replace(doubt=next(iter(many), None))
+            return _any_status(self._any_turns(start, lambda state: _may_end(state, turn(state, item))))
+        again: State | None = words.state
+        done = None
+        for item in items:
+            if again is not None:
+                again, ended = turn(again, item)
+                done = join(done, ended)
+        return _any_status(join(done, again))
+
+    def _while(self, node: tree.While, state: State) -> Outcome:
+        hint = self.hint
+
+        def walk(state: State) -> _Turn:
+            self.hint = hint
+            taken, done = self.body(node.condition, state, is_tested=True)
+            return _Turn(self._branch(node.body, taken).state, done)
+
+        def turn(state: State) -> _Turn:
+            again, done = self._turn(lambda: walk(state))
+            return _Turn(self.body(node.step, again).state, done)
+
+        def is_settled(state: State) -> bool:
+            with self.setting(is_rehearsing=True, jumps=[]):
+                return None in self.body(node.condition, state, is_tested=True)
+
+        done = None
+        for _ in range(MAX_TURNS):
+            if not is_settled(state):
+                break
+            again, ended = turn(state)
+            done = join(done, ended)
+            if again is None or again.variables == state.variables:
+                return _any_status(done)
+            state = again
+            if done is not None:
+                break
+        return _any_status(join(done, self._any_turns(state, turn)))
+
+    def _any_turns(self, state: State, turn: Callable[[State], _Turn]) -> State | None:
+        """Widens `state` until it holds before every turn, however many there are, and then walks one."""
+        passes = 0
+        forgotten: set[str] = set()
+        while True:
+            with self.setting(is_rehearsing=True, jumps=[]):
+                wider = join(state, turn(state).again) or state
+            changed = _changed(state, wider) - forgotten
+            if not changed:
+                return turn(state._replace(started=wider.started, functions=wider.functions)).done
+            passes += 1
+            if passes > _CAREFUL_PASSES:
+                wider = wider.forget(sorted(changed), "set in a loop")
+                forgotten |= changed
+            state = wider
+
+
+def _changed(before: State, after: State) -> set[str]:
+    return {name for name in after.variables if before.get(name) != after.get(name)}
+
+
+def _may_end(state: State, turn: _Turn) -> _Turn:
+    return _Turn(turn.again, join(state, turn.done))
+
+
+def _any_status(state: State | None) -> Outcome:
+    return Outcome(state, state)

@@ -1,0 +1,181 @@
+"""What is known at one point of a script, and what is still known where two branches meet."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from eeplan.deployment._gaps import ANY_FLAG, Gap, gaps, only_gap
+from eeplan.deployment._launch import MENTIONS_A_LAUNCH
+from eeplan.deployment._shell._tree import Function
+
+# Keys that no variable can have.
+ARGUMENTS = "@"
+SHIFTED = "@ shifted"  # By how many. Only a script that was started from outside has it.
+EXPORTS_ALL = "set -a"
+
+_FLAG = re.compile(r"--?[A-Za-z][\w-]*")
+_ORDINARY = re.compile(r"[A-Za-z_]\w*")
+
+
+class Variable(NamedTuple):
+    """`items` has one string unless it is an array or unset. It is None for a variable that comes from outside.
+
+    One that is not `is_followed` has an attribute such as `declare -i`, so what is assigned to it is not known.
+    """
+
+    items: tuple[str, ...] | None
+    is_exported: bool = False
+    is_array: bool = False
+    is_followed: bool = True
+
+
+OUTSIDE = Variable(None)
+UNSET = Variable(())
+
+
+class Defined(NamedTuple):
+    file: str
+    function: Function
+
+
+class State(NamedTuple):
+    """`functions` has each definition that may be in force. `started` has the launches that surely came before.
+
+    `doubt` is what the last open condition depends on.
+    """
+
+    variables: Mapping[str, Variable]
+    functions: Mapping[str, tuple[Defined, ...]]
+    started: frozenset[int] = frozenset()
+    doubt: Gap | None = None
+    has_unread_environment: bool = False
+
+    def get(self, name: str) -> Variable:
+        return self.variables.get(name, OUTSIDE)
+
+    def having(self, changes: Mapping[str, Variable]) -> "State":
+        return self._replace(variables={**self.variables, **changes})
+
+    def assign(self, name: str, items: Sequence[str], *, is_array: bool = False) -> "State":
+        old = self.get(name)
+        if not old.is_followed:
+            return self.forget([name], "declared with an attribute")
+        exported = old.is_exported or self.get(EXPORTS_ALL).items not in (None, ())
+        return self.having({name: Variable(tuple(items), exported, is_array)})
+
+    def forget(self, names: Iterable[str], cause: str, cure: str = "") -> "State":
+        changes = {}
+        for name in names:
+            old = self.get(name)
+            gap = Gap(f"${name} ({cause})", name if _ORDINARY.fullmatch(name) else "", is_many=True, cure=cure)
+            changes[name] = old._replace(
+                items=(gap._replace(is_launch=_may_launch(old.items or ())).mark,),
+                is_exported=old.is_exported or self.get(EXPORTS_ALL).items not in (None, ()),
+            )
+        return self.having(changes)
+
+    def forget_all(self, cause: str, cure: str = "") -> "State":
+        """After commands that are not known ran in this very shell."""
+        names = [name for name in self.variables if _ORDINARY.fullmatch(name) and name != "IFS"]
+        return self.forget(names, cause, cure)._replace(has_unread_environment=True)
+
+
+class Outcome(NamedTuple):
+    """The state after a command if it succeeds, and if it fails. None where it cannot."""
+
+    success: State | None = None
+    failure: State | None = None
+
+    @classmethod
+    def of(cls, state: State, status: bool | None, doubt: Gap | None = None) -> "Outcome":
+        if status is None:
+            state = state._replace(doubt=doubt)
+            return cls(state, state)
+        return cls(state, None) if status else cls(None, state)
+
+    @classmethod
+    def any_of(cls, outcomes: Sequence["Outcome"]) -> "Outcome":
+        return cls(join(*(each.success for each in outcomes)), join(*(each.failure for each in outcomes)))
+
+    @property
+    def state(self) -> State | None:
+        return join(self.success, self.failure)
+
+
+def join(*states: State | None) -> State | None:
+    joined = None
+    for state in states:
+        if joined is None or state is None or state is joined:
+            joined = joined or state
+            continue
+        doubt = joined.doubt or state.doubt
+        variables = joined.variables
+        if variables is not state.variables:
+            names = {*variables, *state.variables}
+            variables = {name: _either(name, joined.get(name), state.get(name), doubt) for name in sorted(names)}
+        functions = joined.functions
+        if functions is not state.functions:
+            functions = {
+                name: tuple(dict.fromkeys((*functions.get(name, ()), *state.functions.get(name, ()))))
+                for name in {**functions, **state.functions}
+            }
+        unread = joined.has_unread_environment or state.has_unread_environment
+        joined = State(variables, functions, joined.started & state.started, doubt, unread)
+    return joined
+
+
+def _may_launch(items: Sequence[str]) -> bool:
+    text = " ".join(items)
+    return bool(MENTIONS_A_LAUNCH.search(text)) or any(gap.is_launch for gap in gaps(text))
+
+
+def _either(name: str, a: Variable, b: Variable, doubt: Gap | None) -> Variable:
+    if a == b:
+        return a
+    name = name.rpartition(" ")[2]  # A function keeps what its locals hide under "DEPTH NAME".
+    if doubt and doubt.variable:
+        gap = Gap(f"${name} (set under a condition on {doubt.label})", doubt.variable, cure=doubt.cure)
+    else:
+        gap = Gap(f"${name} (set under a condition)", name if _ORDINARY.fullmatch(name) else "")
+    is_array = a.is_array or b.is_array
+    words = [_words(each.items or (), is_array) for each in (a, b)]
+    gap = gap._replace(
+        is_many=is_array or any(len(each) != 1 or any(g.is_many for g in gaps(each[0])) for each in words),
+        is_launch=_may_launch(words[0]) or _may_launch(words[1]),
+    )
+    items = [gap.mark]
+    if a.items is not None and b.items is not None and a.is_exported == b.is_exported:
+        items = _with_other_flags(words[0], words[1], gap) or items
+    value = tuple(items) if is_array else (" ".join(items),)
+    return Variable(value, a.is_exported or b.is_exported, is_array, a.is_followed and b.is_followed)
+
+
+def _words(items: Sequence[str], is_array: bool) -> list[str]:
+    return list(items) if is_array else re.findall("[^ ]+", "".join(items))
+
+
+def _with_other_flags(a: Sequence[str], b: Sequence[str], gap: Gap) -> list[str]:
+    """Where two lists of words end in different flags, the words before those are still known."""
+    shared = next((n for n, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+    for length in range(shared, -1, -1):
+        rests = [words[length:] for words in (a, b) if words[length:]]
+        if rests and all(
+            _FLAG.match(rest[0]) or (length and only_gap(rest[0])) or _holds_flags(rest[0]) for rest in rests
+        ):
+            flags = sorted({flag for rest in rests for flag in _flags_in(rest)})
+            ending = gap._replace(is_many=True, flags=tuple(flags), is_launch=any(map(_may_launch, rests)))
+            return [*a[:length], ending.mark]
+    return []
+
+
+def _holds_flags(word: str) -> bool:
+    return any(gap.flags for gap in gaps(word))
+
+
+def _flags_in(words: Sequence[str]) -> Iterable[str]:
+    for before, word in zip(["", *words], words, strict=False):
+        if flag := _FLAG.match(word):
+            yield flag[0]
+        for gap in gaps(word):
+            is_a_value = (flag or _FLAG.match(before)) and not gap.is_many
+            yield from gap.flags or [ANY_FLAG] * (not is_a_value)

@@ -1,6 +1,6 @@
 """Tables and pictures of plain records, returned as values. Views know no planner.
 
-A planner describes its picture with the few values of `_panels`, and matplotlib loads only to draw one.
+`eeplan._pictures` describes each picture with the few values of `_panels`, and matplotlib loads only to draw one.
 """
 
 from eeplan.views._shown import Drawn, Shown

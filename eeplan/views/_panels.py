@@ -1,6 +1,6 @@
 """What a picture shows, as plain values. A picture is a title over rows of panels; `_draw` renders it."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 Tone = Literal["main", "soft", "accent", "good", "bad", "muted"]
@@ -70,6 +70,12 @@ class Row(NamedTuple):
     panels: Sequence[Lanes | Grid] = ()
     key: Sequence[tuple[Tone, str]] = ()
     notes: Sequence[str] = ()
+
+
+def key_of(spans: Iterable[Span], meanings: Mapping[Tone, str]) -> list[tuple[Tone, str]]:
+    """The key of the tones that are in use."""
+    used = {span.tone for span in spans}
+    return [(tone, meaning) for tone, meaning in meanings.items() if tone in used]
 
 
 def bars(values: Sequence[float], x: Axis, y: Axis, title: str, ticks: Literal["left", "right", "none"]) -> Lanes:

@@ -2,6 +2,7 @@
 
 import base64
 import html
+import importlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -28,6 +29,17 @@ def draw(title: str, rows: "Sequence[Row] | None" = None) -> "Figure":
     return _page.draw_text(title) if rows is None else _page.draw(title, rows)
 
 
+def picture_of(plan: "Shown", *options: object) -> "Figure":
+    """Pictures sit above the planners, so they are found by name when one is wanted."""
+    figure: Figure = importlib.import_module("eeplan._pictures").figure(plan, *options)
+    return figure
+
+
+def headline(plan: "Shown") -> str:
+    """What `print(plan)` shows above the table."""
+    return plan._headline()
+
+
 class Shown:
     """Base of plans: a headline and plain records give `print(plan)` and the Jupyter display."""
 
@@ -39,7 +51,7 @@ class Shown:
 
     def figure(self) -> "Figure":
         """What Jupyter shows, as a matplotlib figure: keep it with `savefig`."""
-        return draw(str(self))
+        return picture_of(self)
 
     def _headline(self) -> str:
         raise NotImplementedError

@@ -18,13 +18,18 @@ def format_ranges(numbers: Sequence[int]) -> str:
     """Ascending numbers in brief: '0-30', '0-2,6', '3,7..47' for a regular step."""
     if not numbers:
         return "none"
-    first, last = numbers[0], numbers[-1]
+    first = numbers[0]
+    last = numbers[-1]
     if last - first == len(numbers) - 1:
         return f"{first}-{last}" if last > first else str(first)
     if len(numbers) > 3 and list(numbers) == list(range(first, last + 1, numbers[1] - first)):
         return f"{first},{numbers[1]}..{last}"
-    runs = itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
-    return ",".join(format_ranges([number for _, number in run]) for _, run in runs)
+    runs = [[first]]
+    for before, number in itertools.pairwise(numbers):
+        if number != before + 1:
+            runs.append([])
+        runs[-1].append(number)
+    return ",".join(map(format_ranges, runs))
 
 
 def printable(text: str, most: int = sys.maxsize) -> str:
@@ -35,4 +40,4 @@ def printable(text: str, most: int = sys.maxsize) -> str:
 
 
 def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"

@@ -8,14 +8,16 @@ from unittest import mock
 import attrs
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.text import Text
 
 from eeplan import CacheGroup, Layout, Model, Part, PlanError, elastic, experts, kv, sleep, step, testing
+from eeplan._pictures.resize import TASK_NAMES
 from eeplan.elastic._trace import Entry
 from eeplan.elastic._world import plan_regroup
+from eeplan.elastic.protocol import Task
 from eeplan.views import _page, format_bytes
 from eeplan.views._panels import Grid
 
@@ -82,9 +84,9 @@ GALLERY = {
     "one idle expert": (lambda: experts.place([[0]], 1, 1).figure([[0]]), "hottest rank at 1.00"),
     "moves": (lambda: AFTER_A_DEATH.figure(LOADS), "from the checkpoint"),
     "no moves": (lambda: experts.plan_moves(OLD, OLD), "nothing moves"),
-    "resize": (lambda: elastic.plan_resize(world(32), 256), "new 32-255"),
+    "resize": (lambda: elastic.plan_resize(world(32), 256), "joining 32-255"),
     "nobody survives": (lambda: plan_regroup(world(32), [3], 1), "none"),
-    "run": (lambda: elastic.explore((2, 4), faults=0), "capture finished"),
+    "run": (lambda: elastic.explore((2, 4), faults=0), "capture graphs: finished"),
     "long real run": (
         lambda: elastic.Trace("run", tuple(Entry(n, "member 0", "finished", "ready", "", 1e9 + n) for n in range(999))),
         "998.000 s",
@@ -124,11 +126,29 @@ def test_a_transfer_is_drawn_as_its_legs(request, data):
         if token is not None and group.kind != "state":
             one = attrs.evolve(request, tokens=range(token, token + 1)).bind()
             legs = [leg for rank in range(routes.prefill.ranks) for leg in one.sends(rank) if leg.group == group.name]
-            assert set(grid.marked) == {(leg.src, leg.dst) for leg in legs}
+            carriers = {(leg.src, leg.dst) for leg in legs}
+            assert set(grid.marked) == (set() if carriers == set(grid.cells) else carriers)
             size = routes.decode.shards(routes.model)[group.name][0].share.block_size
             for block, offset in (divmod(leg.dst_slots[0], size) for leg in legs):
                 assert row.notes[0].endswith(f"(block {block}, offset {offset}).")
     assert sum(sum(grid.cells.values()) for grid in grids(rows)) == plan.total_bytes
+
+
+@given(testing.requests(), st.data())
+def test_the_legs_of_a_token_are_those_of_a_transfer_of_that_token(request, data):
+    plan = request.bind()
+    assume(plan.tokens)
+    token = data.draw(st.sampled_from(plan.tokens))
+    alone = attrs.evolve(request, tokens=range(token, token + 1)).bind()
+    by_token = {group.name for group in plan.routes.model.groups if not group.is_private and group.tokens_per_cell == 1}
+    expected = [leg for rank in range(plan.routes.prefill.ranks) for leg in alone.sends(rank) if leg.group in by_token]
+    legs = plan.legs_of(token)
+    assert [leg for leg in legs if leg.group in by_token] == expected
+    for leg in legs:
+        (whole,) = [each for each in plan.sends(leg.src) if (each.dst, each.group) == (leg.dst, leg.group)]
+        offsets = leg.src_slots[0] - whole.src_slots
+        in_its_run = (offsets >= 0) & (offsets < whole.lengths) & (whole.dst_slots + offsets == leg.dst_slots[0])
+        assert (leg.tokens, in_its_run.sum()) == (1, 1)
 
 
 def test_the_busiest_ranks_are_counted_over_all_groups():
@@ -164,7 +184,7 @@ def test_a_resize_shows_the_tasks_that_the_machine_runs(warm_in_pause):
     resize = elastic.plan_resize(elastic.World.of(1, experts=1, slots_per_rank=1, warm_in_pause=warm_in_pause), 2)
     for member in (0, 1):
         effects = [(e, r["state"]) for r in run if r["actor"] == f"member {member}" for e in r["effects"].split(", ")]
-        ran = [(e[4:].replace("_", " "), state == "switching") for e, state in effects if e.startswith("run ")]
+        ran = [(TASK_NAMES[Task(e[4:])], state == "switching") for e, state in effects if e.startswith("run ")]
         spans = [span for span in rows_of(resize)[0].panels[0].spans if span.lane == member]
         assert [(span.text, span.tone == "accent") for span in spans if span.text not in ("", "ready")] == ran
 

@@ -48,7 +48,8 @@ class _Large(FrozenMap[K, V]):
     """Keys spread over dicts, of which a changed copy shares all but one."""
 
     def __init__(self, buckets: list[dict[K, V]], length: int) -> None:
-        self._buckets, self._length = buckets, length
+        self._buckets = buckets
+        self._length = length
 
     def set(self, key: K, value: V) -> FrozenMap[K, V]:
         number = hash(key) % _BUCKETS

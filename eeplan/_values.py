@@ -1,5 +1,6 @@
 """What every frozen value shares: checked fields, and arrays that compare and hash by content."""
 
+import contextlib
 import difflib
 import itertools
 import numbers
@@ -22,20 +23,38 @@ MAX_RANKS = 16_384
 MAX_SECONDS = 365 * 86_400
 
 
+class _Brief(reprlib.Repr):
+    def repr_int(self, x: int, level: int) -> str:
+        """Python refuses to print an int of thousands of digits."""
+        if x.bit_length() > 1000:
+            return f"<an int of {x.bit_length():,} bits>"
+        return super().repr_int(x, level)
+
+
+brief = _Brief().repr  # A value in a message: short, whatever the value.
+
+
 def whole(name: str, value: Any, low: int = 0, high: int = MAX_INT) -> int:
     """`value` as a plain int from `low` to `high`. Takes numpy integers; refuses floats and bools."""
     if type(value) is not int:
-        try:
-            value = operator.index(cast(Any, None) if isinstance(value, bool | np.bool_) else value)
-        except TypeError:
-            raise PlanError(
-                f"{name}={reprlib.repr(value)} is not a whole number", f"use an int, {low} or more", field=name
-            ) from None
+        value = _as_int(name, value, low)
     if value < low:
-        raise PlanError(f"{name}={reprlib.repr(value)} is too small", f"use {low} or more", field=name)
+        raise PlanError(f"{name}={brief(value)} is too small", f"use {low} or more", field=name)
     if value > high:
-        raise PlanError(f"{name}={reprlib.repr(value)} is past the limit", f"use {high:,} or less", field=name)
+        raise PlanError(f"{name}={brief(value)} is past the limit", f"use {high:,} or less", field=name)
     return value  # type: ignore[no-any-return]
+
+
+def _as_int(name: str, value: Any, low: int) -> int:
+    if not isinstance(value, bool | np.bool_):
+        with contextlib.suppress(TypeError):
+            return operator.index(value)
+    raise PlanError(f"{name}={brief(value)} is not a whole number", f"use an int, {low} or more", field=name)
+
+
+def ceil_div(count: int, size: int) -> int:
+    """How many pieces of `size` hold `count`."""
+    return -(-count // size)
 
 
 def within(low: int = 0, high: int = MAX_INT) -> Callable[[Any, Any, Any], None]:
@@ -45,9 +64,10 @@ def within(low: int = 0, high: int = MAX_INT) -> Callable[[Any, Any, Any], None]
 
 def seconds(name: str, value: Any) -> float:
     """`value` as the length of a wait: at least a millisecond, and never for ever."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or value < 0.001 or not value <= MAX_SECONDS:
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (is_number and 0.001 <= value <= MAX_SECONDS):
         raise PlanError(
-            f"{name}={reprlib.repr(value)} is not a deadline",
+            f"{name}={brief(value)} is not a deadline",
             f"give seconds, from 0.001 to {MAX_SECONDS:,}",
             field=name,
         )
@@ -56,7 +76,9 @@ def seconds(name: str, value: Any) -> float:
 
 def seconds_or_zero(name: str, value: Any) -> float:
     """`seconds`, for a call that may also just look and return."""
-    return 0.0 if value == 0 else seconds(name, value)
+    if isinstance(value, numbers.Real) and value == 0:
+        return 0.0
+    return seconds(name, value)
 
 
 def deadline(_: object, field: "attrs.Attribute[float]", value: object) -> None:
@@ -66,20 +88,19 @@ def deadline(_: object, field: "attrs.Attribute[float]", value: object) -> None:
 
 def one_of(name: str, value: Any, choices: Collection[T]) -> T:
     """`value` if it is among `choices`; the refusal lists them, the closest first."""
-    if any(value == choice for choice in choices):
+    is_one_value = not isinstance(value, np.ndarray)  # An array would be compared item by item.
+    if is_one_value and any(value == choice for choice in choices):
         return cast(T, value)
     names = [str(choice) for choice in choices]
-    close = difflib.get_close_matches(str(value)[:100].lower(), names, 1)
+    close = difflib.get_close_matches(value[:100].lower() if isinstance(value, str) else brief(value), names, 1)
     hint = f"did you mean {close[0]!r}? Use" if close else "use"
-    raise PlanError(f"{name}={reprlib.repr(value)} is not known", f"{hint} one of: {', '.join(names)}", field=name)
+    raise PlanError(f"{name}={brief(value)} is not known", f"{hint} one of: {', '.join(names)}", field=name)
 
 
 def instance(name: str, value: object, kind: type[T]) -> T:
     """`value` if it is a `kind`."""
     if not isinstance(value, kind):
-        raise PlanError(
-            f"{name}={reprlib.repr(value)} is a {type(value).__name__}", f"pass a {kind.__name__}", field=name
-        )
+        raise PlanError(f"{name}={brief(value)} is a {type(value).__name__}", f"pass a {kind.__name__}", field=name)
     return value
 
 
@@ -91,7 +112,7 @@ def of_type(kind: type) -> Callable[[Any, Any, Any], object]:
 def items(name: str, values: Any, most: int) -> tuple[Any, ...]:
     """`values` as a tuple of at most `most` items. Refuses text, mappings and what cannot be iterated."""
     if isinstance(values, str | bytes | Mapping) or not np.iterable(values):
-        raise PlanError(f"{name}={reprlib.repr(values)} is not a list", "pass a list or a tuple", field=name)
+        raise PlanError(f"{name}={brief(values)} is not a list", "pass a list or a tuple", field=name)
     taken = tuple(itertools.islice(values, most + 1))
     if len(taken) > most:
         raise PlanError(f"{name} has more than {most:,} items, which is the limit", "pass fewer", field=name)
@@ -101,15 +122,18 @@ def items(name: str, values: Any, most: int) -> tuple[Any, ...]:
 def nearest(value: int, valid: Iterable[int]) -> str:
     """The valid neighbours of `value`, worded for a refusal: '4 or 8'."""
     options = set(valid)
-    below, above = [v for v in options if v < value], [v for v in options if v > value]
-    return " or ".join(str(pick(side)) for pick, side in ((max, below), (min, above)) if side)
+    below = max((option for option in options if option < value), default=None)
+    above = min((option for option in options if option > value), default=None)
+    return " or ".join(str(option) for option in (below, above) if option is not None)
 
 
 def frozen(values: ArrayLike, dtype: DTypeLike = np.int64) -> NDArray[Any]:
     """A read-only array over `bytes`, which numpy refuses to make writable again."""
     array = np.asarray(values, dtype)
     base = cast(object, array.base)
-    if type(base) is bytes or (type(base) is memoryview and base.readonly and isinstance(base.obj, _Sealed)):
+    if type(base) is bytes:
+        return array
+    if type(base) is memoryview and base.readonly and isinstance(base.obj, _Sealed):
         return array
     return np.ndarray(array.shape, array.dtype, array.tobytes())
 

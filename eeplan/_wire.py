@@ -10,7 +10,7 @@ import json
 import struct
 import typing
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 
@@ -27,7 +27,9 @@ NONCE_BYTES = 16
 
 _MAGIC = b"EEKV"
 _HEADER = struct.Struct("!4sHI")  # magic, version, length: the same in every version
-_NONCE, _REFUSAL = b"N", b"R"  # the first byte of the first frame
+# The first byte of the first frame:
+_NONCE = b"N"
+_REFUSAL = b"R"
 _MAX_UNPROVEN = 2048  # bytes in a frame from a peer that has not yet shown the secret
 _MAX_REASON = 1000
 _TAG = 32
@@ -47,14 +49,21 @@ def refusal(reason: str) -> bytes:
     return frame(_REFUSAL + reason[:_MAX_REASON].encode())
 
 
+class _Keys(NamedTuple):
+    ours: bytes
+    theirs: bytes
+
+
 class Wire:
     """One connection's bytes, with no socket: write out `outgoing`, and `feed` what comes in."""
 
     def __init__(self, secret: bytes, nonce: bytes, *, sending: bool) -> None:
-        self._secret, self._sending = secret, sending
+        self._secret = secret
+        self._sending = sending
         self._nonce = nonce
-        self._keys: tuple[bytes, bytes] | None = None  # ours, theirs
-        self._sent = self._received = 0
+        self._keys: _Keys | None = None
+        self._sent = 0
+        self._received = 0
         self._held_back = [b""]  # until there are keys; the empty frame proves the secret
         self._incoming = bytearray()
         self.outgoing = bytearray(frame(_NONCE + self._nonce))
@@ -66,7 +75,7 @@ class Wire:
         if self._keys is None:
             self._held_back.append(body)
             return
-        self.outgoing += frame(body + _tag(self._keys[0], self._sent, body))
+        self.outgoing += frame(body + _tag(self._keys.ours, self._sent, body))
         self._sent += 1
 
     def feed(self, data: bytes) -> Iterator[Message]:
@@ -75,7 +84,7 @@ class Wire:
             if self._keys is None:
                 self._open(body)
                 continue
-            if not hmac.compare_digest(body[-_TAG:], _tag(self._keys[1], self._received, body[:-_TAG])):
+            if not hmac.compare_digest(body[-_TAG:], _tag(self._keys.theirs, self._received, body[:-_TAG])):
                 raise PlanError("the peer does not have our secret", "give both ends the same secret=")
             self._received += 1
             if self._received > 1:
@@ -104,10 +113,11 @@ class Wire:
             raise PlanError(body[1:].decode(errors="replace"))
         if not body.startswith(_NONCE) or len(body) != 1 + NONCE_BYTES:
             raise PlanError("the peer did not open with a nonce")
-        roles = (b"sender", b"receiver") if self._sending else (b"receiver", b"sender")
-        self._keys = (
-            hmac.digest(self._secret, roles[0] + self._nonce + body[1:], "sha256"),
-            hmac.digest(self._secret, roles[1] + body[1:] + self._nonce, "sha256"),
+        their_nonce = body.removeprefix(_NONCE)
+        our_role, their_role = (b"sender", b"receiver") if self._sending else (b"receiver", b"sender")
+        self._keys = _Keys(
+            ours=hmac.digest(self._secret, our_role + self._nonce + their_nonce, "sha256"),
+            theirs=hmac.digest(self._secret, their_role + their_nonce + self._nonce, "sha256"),
         )
         for held in self._held_back:
             self._sign(held)

@@ -1,9 +1,9 @@
 """The one entry to both machines."""
 
-import reprlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from eeplan._values import brief
 from eeplan.elastic._coordinator import Coordinator, advance_coordinator
 from eeplan.elastic._engine import Engine, advance_engine
 from eeplan.elastic.protocol import Effect, Event
@@ -19,12 +19,12 @@ def advance(state: State, event: Event) -> tuple[State, tuple[Effect, ...]]:
         return advance_engine(state, event)
     if isinstance(state, Coordinator):
         return advance_coordinator(state, event)
-    raise PlanError(f"state={reprlib.repr(state)} is not a machine", "pass an Engine or a Coordinator", field="state")
+    raise PlanError(f"state={brief(state)} is not a machine", "pass an Engine or a Coordinator", field="state")
 
 
 def checked_advance(function: Advance) -> Advance:
     if not callable(function):
         raise PlanError(
-            f"advance={reprlib.repr(function)} is not a function", "pass one like elastic.advance", field="advance"
+            f"advance={brief(function)} is not a function", "pass one like elastic.advance", field="advance"
         )
     return function

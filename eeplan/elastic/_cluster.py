@@ -8,7 +8,7 @@ import attrs
 from eeplan.elastic import protocol as p
 from eeplan.elastic._coordinator import Coordinator
 from eeplan.elastic._engine import Engine, Phase
-from eeplan.elastic._holdings import Holding
+from eeplan.elastic._holdings import HeldExperts
 from eeplan.elastic._world import World
 
 COORDINATOR = -1  # Its key among the processes; an engine's key is its member id.
@@ -29,7 +29,7 @@ class Conditions:
 class Process:
     """A machine, and what its driver holds for it. A process that has died has no machine.
 
-    A `Model` makes one object for each value, so that processes can compare by identity, which is quick.
+    A `ClusterModel` makes one object for each value, so that processes can compare by identity, which is quick.
     """
 
     machine: Engine | Coordinator | None
@@ -38,8 +38,8 @@ class Process:
     deadline: str | None = None
     group: World | None = None
     spare: World | None = None  # The standby group, and after the switch the retired one.
-    experts: Holding | None = None
-    staged: Holding | None = None  # The experts that it has fetched for the standby group.
+    experts: HeldExperts | None = None
+    staged: HeldExperts | None = None  # The experts that it has fetched for the standby group.
     steps: int = 0  # Its count of steps, modulo `vote_every`. It votes in the step that it begins at 0.
     asleep: bool = False
 
@@ -83,7 +83,7 @@ class SilentStep:
     """A step that carries no vote. The machine hears nothing of it."""
 
 
-class Move(NamedTuple):
+class ResizeMove(NamedTuple):
     """One thing that can happen. If not `certain` it may also never happen, so nothing may rely on it."""
 
     events: tuple[tuple[int, p.Event | SilentStep], ...] = ()

@@ -128,7 +128,8 @@ def _not_idle(state: Coordinator) -> PlanError:
 
 def _requested(state: Coordinator, resize: Resize, hold: bool) -> Next:
     ledger = state.ledger
-    if state.resize and state.busy and not state.cancel and _is_repeat(resize, state.resize):
+    goes_on = state.busy and not state.cancel
+    if state.resize and goes_on and _is_repeat(resize, state.resize):
         return state, ()
     if ledger is None or not state.idle:
         raise _not_idle(state)
@@ -198,7 +199,8 @@ def _observed(state: Coordinator, seen: p.Observed) -> Next:
         kept = frozenset(() if status is Status.FAILED else ledger.world.ids)
         end = tuple(sorted(state.running - kept))
         state = Coordinator(status, ledger, running=kept, lost=state.lost & kept)
-    if changed or start or (is_news and status in _SETTLED):
+    has_settled_anew = is_news and status in _SETTLED
+    if changed or start or has_settled_anew:
         effects += (p.Notice(status, ledger.world, start, end, reason),)
     return state, effects
 
@@ -230,9 +232,11 @@ def _status(state: Coordinator, seen: p.Observed) -> Status:
     gone = state.lost | seen.signed(Sign.GONE)
     failing = (gone | seen.signed(Sign.STALLED)) & set(world.ids)
     had_failed = state.status is Status.FAILED and state.ledger is not None and state.ledger.world == world
-    if had_failed or gone >= set(world.ids) or (failing and not world.regroups):
+    cannot_recover = gone >= set(world.ids) or (failing and not world.regroups)
+    if had_failed or cannot_recover:
         return Status.FAILED
-    if state.status is Status.UNKNOWN and ledger == state.ledger and (pending or seen.trouble(world.ids)):
+    is_still_silent = state.status is Status.UNKNOWN and ledger == state.ledger
+    if is_still_silent and (pending or seen.trouble(world.ids)):
         return Status.UNKNOWN
     if failing or (pending and pending.regroup):
         return Status.RECOVERING

@@ -16,9 +16,8 @@ from attrs import evolve
 
 from eeplan._values import within
 from eeplan.elastic import protocol as p
-from eeplan.elastic._tasks import tasks_of
 from eeplan.elastic._world import Resize, Role, World, plan_regroup
-from eeplan.elastic.protocol import Sign, Task
+from eeplan.elastic.protocol import Sign, Task, tasks_of
 from eeplan.errors import PlanError
 
 MAX_SETBACKS = 5  # Failed attempts to get back to serving, in a row, before an engine stops.
@@ -26,6 +25,8 @@ _NOBODY_TO_BLAME = "the prepare deadline passed before all had connected"
 
 
 class Phase(enum.Enum):
+    """Where an engine stands."""
+
     JOINING = "joining"  # Has not read the store yet.
     SERVING = "serving"
     PREPARING = "preparing"  # Runs tasks in the background, and may still back out alone.
@@ -71,7 +72,7 @@ class Engine:
         """What this rank knows of the latest attempt: twice its epoch, plus one for a commit."""
         if self.resize and self.phase is Phase.GATE:
             return _commit_vote(self.resize)
-        return 2 * self.closed
+        return _abort_vote(self.closed)
 
 
 Next = tuple[Engine, tuple[p.Effect, ...]]
@@ -99,8 +100,14 @@ def _wait(engine: Engine) -> object:
     return engine.phase, engine.overdue, engine.closed, engine.resize, engine.in_census
 
 
+def _abort_vote(epoch: int) -> int:
+    """Says that no attempt up to `epoch` can still commit."""
+    return 2 * epoch
+
+
 def _commit_vote(resize: Resize) -> int:
-    return 2 * resize.epoch + 1
+    """Outranks the votes of all who do not know of the commit yet."""
+    return _abort_vote(resize.epoch) + 1
 
 
 def _react(engine: Engine, event: p.Event) -> Next:
@@ -117,7 +124,7 @@ def _react(engine: Engine, event: p.Event) -> Next:
             return _run(evolve(engine, tasks=engine.tasks[1:], witness=witness), resize)
         case p.Failed(reason) if resize and engine.tasks:
             return _task_failed(engine, resize, f"{engine.tasks[0].value} failed on member {engine.member}: {reason}")
-        case p.Stepped(vote) if resize and engine.can_step and vote >= 2 * resize.epoch:
+        case p.Stepped(vote) if resize and engine.can_step and vote >= _abort_vote(resize.epoch):
             if vote == _commit_vote(resize):
                 return _pause(engine, resize)
             return _back_out(engine, resize, "another member backed out")
@@ -269,13 +276,15 @@ def _observed(engine: Engine, seen: p.Observed) -> Next:
         return _decided(engine, engine.resize, seen)
     if engine.world is None:
         return _join(engine, ledger)
-    if engine.member not in ledger.world.ids or (ledger.pending and engine.member not in ledger.pending.bridge):
+    others_regroup_without_it = ledger.pending and engine.member not in ledger.pending.bridge
+    if engine.member not in ledger.world.ids or others_regroup_without_it:
         return _stop(engine, f"left out at epoch {ledger.epoch}: {ledger.reason}")
     if engine.can_step and (trouble := seen.trouble(ledger.world.ids)):
         return _break(engine, trouble)
     if ledger.pending:
         return _proposed(engine, ledger.pending, seen)
-    engine = evolve(engine, closed=ledger.epoch, overdue=engine.overdue and engine.closed == ledger.epoch)
+    if engine.closed != ledger.epoch:  # The store has moved on, so any wait for it starts again.
+        engine = evolve(engine, closed=ledger.epoch, overdue=False)
     if engine.can_step or engine.asleep:
         return engine, ()
     return _roll_call(engine, seen)

@@ -1,26 +1,21 @@
 """A search of everything that can happen to a cluster that resizes."""
 
-import reprlib
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
 
 import attrs
 
 from eeplan._search import Search, outcome
-from eeplan._values import instance, items, whole
+from eeplan._values import brief, instance, items, whole
 from eeplan.elastic._advance import Advance, checked_advance
 from eeplan.elastic._advance import advance as real_advance
-from eeplan.elastic._cluster import Cluster, Conditions, Move
-from eeplan.elastic._model import Model
-from eeplan.elastic._properties import Properties
+from eeplan.elastic._cluster import Cluster, Conditions, ResizeMove
+from eeplan.elastic._model import ClusterModel
+from eeplan.elastic._properties import ResizeProperties
 from eeplan.elastic._trace import Trace
 from eeplan.elastic._world import World
 from eeplan.errors import PlanError
 from eeplan.views import Drawn, Record
 from eeplan.views._text import plural
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 MAX_SIZE = 4
 
@@ -47,14 +42,6 @@ class Exploration(Drawn):
 
     def records(self) -> list[Record]:
         return [record for violation in self.violations for record in violation.trace.records()]
-
-    def figure(self) -> "Figure":
-        """A timeline of the counterexample, or of `example` if there is none."""
-        from eeplan.elastic._picture import of_trace
-
-        if self.violations:
-            return of_trace(self.violations[0].trace, f"A shortest counterexample\n{self._headline()}")
-        return of_trace(self.example, f"A shortest run without a fault\n{self._headline()}")
 
     def _headline(self) -> str:
         found = outcome(self.states, self.transitions, ((v.kind, v.message) for v in self.violations))
@@ -91,12 +78,11 @@ def explore(
         pause, and cannot regroup.
     vote_every: only one step in this many carries a vote.
     """
-    minimum, faults = whole("minimum", minimum, 1, MAX_SIZE), whole("faults", faults, 0, 4)
+    minimum = whole("minimum", minimum, 1, MAX_SIZE)
+    faults = whole("faults", faults, 0, 4)
     chain = tuple(whole("size", size, minimum, MAX_SIZE) for size in items("sizes", sizes, 5))
     if len(chain) < 2:
-        raise PlanError(
-            f"sizes={reprlib.repr(chain)} has {len(chain)}", "give a first size and 1 to 4 more", field="sizes"
-        )
+        raise PlanError(f"sizes={brief(chain)} has {len(chain)}", "give a first size and 1 to 4 more", field="sizes")
     whole("max_states", max_states, 1)
     conditions = Conditions(
         hold=instance("hold", hold, bool),
@@ -109,12 +95,12 @@ def explore(
     world = World.of(
         chain[0], experts=minimum, slots_per_rank=1, warm_in_pause=warm_in_pause, spare=spare, regroups=not own_groups
     )
-    model = Model(checked_advance(advance), conditions)
+    model = ClusterModel(checked_advance(advance), conditions)
     search = Search(model, model.start(world, chain[1:], faults))
-    properties = Properties(world, chain, faults, conditions)
+    properties = ResizeProperties(world, chain, faults, conditions)
     faultless_ends = []
 
-    def judge(cluster: Cluster, moves: Sequence[Move]) -> tuple[str, str] | None:
+    def judge(cluster: Cluster, moves: Sequence[ResizeMove]) -> tuple[str, str] | None:
         at_rest = not any(move.certain for move in moves)
         if at_rest and cluster.faults == faults:
             faultless_ends.append(search.numbers[cluster])

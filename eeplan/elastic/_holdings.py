@@ -12,7 +12,7 @@ from eeplan.elastic._world import Resize, World
 Row = tuple[int | None, ...]  # The expert in each slot. None is memory that holds no expert.
 
 
-class Holding(NamedTuple):
+class HeldExperts(NamedTuple):
     placement: tuple[Row, ...]  # By rank: where this engine believes the experts to be.
     held: Row
 
@@ -22,14 +22,14 @@ def _as_one_rank_each(world: World) -> World:
     return attrs.evolve(world, tp=1, slots_per_rank=world.slots_per_rank * world.tp)
 
 
-def first_holdings(world: World) -> list[Holding]:
+def first_holdings(world: World) -> list[HeldExperts]:
     world = _as_one_rank_each(world)
     placement = _rows(experts.place(np.ones((1, world.experts)), world.size, world.slots_per_rank))
-    return [Holding(placement, row) for row in placement]
+    return [HeldExperts(placement, row) for row in placement]
 
 
 @functools.lru_cache(maxsize=4096)
-def after_moving(resize: Resize, holdings: tuple[Holding | None, ...]) -> dict[int, Holding]:
+def after_moving(resize: Resize, holdings: tuple[HeldExperts | None, ...]) -> dict[int, HeldExperts]:
     """What each member of the new world has, given what each of `resize.bridge` has.
 
     As in `eeexec.elastic.Experts`, all plan from the first one's placement. A copy brings what its source really holds.
@@ -49,7 +49,7 @@ def after_moving(resize: Resize, holdings: tuple[Holding | None, ...]) -> dict[i
             after[move.dst][move.dst_slot] = before.get(move.src, nothing)[move.src_slot]
     placement = _rows(plan.new)
     ranks = zip(resize.after.ids, plan.new_ranks, strict=True)
-    return {member: Holding(placement, tuple(after[rank])) for member, rank in ranks}
+    return {member: HeldExperts(placement, tuple(after[rank])) for member, rank in ranks}
 
 
 def _rows(placement: experts.Placement) -> tuple[Row, ...]:

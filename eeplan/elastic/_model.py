@@ -14,9 +14,9 @@ from eeplan.elastic._cluster import (
     DEAD,
     Cluster,
     Conditions,
-    Move,
     Process,
     Processes,
+    ResizeMove,
     SilentStep,
     Store,
     keyed,
@@ -32,7 +32,7 @@ from eeplan.elastic.protocol import Task
 _PLAIN = Conditions()
 
 
-class Model:
+class ClusterModel:
     """The moves of a cluster, and their results. Whatever depends on a part of the cluster is computed once."""
 
     def __init__(self, advance: Advance, conditions: Conditions = _PLAIN) -> None:
@@ -58,7 +58,7 @@ class Model:
             processes.append(settled)
         return Cluster(tuple(processes), store, sizes, faults, may_sleep=self.conditions.sleep)
 
-    def moves(self, cluster: Cluster) -> list[Move]:
+    def moves(self, cluster: Cluster) -> list[ResizeMove]:
         alive = [(key, process) for key, process in keyed(cluster) if process.machine]
         moves = [move for key, process in alive for move in self._store_moves(key, process, cluster.store)]
         moves += self._group_moves(cluster.engines, cluster.faults > 0)
@@ -70,7 +70,7 @@ class Model:
         moves += _moves.deaths(cluster, alive)
         return [move for move in moves if cluster.faults or not move.fault]
 
-    def apply(self, cluster: Cluster, move: Move) -> Cluster:
+    def apply(self, cluster: Cluster, move: ResizeMove) -> Cluster:
         processes = list(cluster.processes)
         store = cluster.store
         sizes = cluster.sizes
@@ -102,7 +102,7 @@ class Model:
         harmed = cluster.harmed or (self.conditions.own_groups and move.fault and _harms(cluster, move))
         return Cluster(tuple(settled), store, sizes, faults, may_sleep, harmed)
 
-    def entries(self, cluster: Cluster, move: Move, step: int) -> Iterator[Entry]:
+    def entries(self, cluster: Cluster, move: ResizeMove, step: int) -> Iterator[Entry]:
         """A move as the rows of a trace."""
         processes = dict(keyed(cluster))
         for key, event in move.events:
@@ -195,17 +195,17 @@ class Model:
         machine, effects = self.advance(process.machine, event)
         return machine != process.machine or bool(effects)
 
-    def _group_moves(self, engines: Processes, faults: bool) -> list[Move]:
+    def _group_moves(self, engines: Processes, faults: bool) -> list[ResizeMove]:
         moves = (*_moves.steps(engines, self._changes), *_moves.tasks(engines, self.conditions))
         return [move for move in moves if faults or not move.fault]
 
     # The store
 
-    def _store_moves(self, key: int, process: Process, store: Store | None) -> list[Move]:
+    def _store_moves(self, key: int, process: Process, store: Store | None) -> list[ResizeMove]:
         if store and process.outbox:
-            return [Move(certain=True, writes=key)]
+            return [ResizeMove(certain=True, writes=key)]
         if store and self._changes(process, store):
-            return [Move(((key, store),), certain=True)]
+            return [ResizeMove(((key, store),), certain=True)]
         return []
 
     def _write(self, store: Store, write: p.Write) -> Store:
@@ -230,7 +230,7 @@ class Model:
         return self._changed(process, outbox=outbox)
 
 
-def _harms(cluster: Cluster, fault: Move) -> bool:
+def _harms(cluster: Cluster, fault: ResizeMove) -> bool:
     """Whether the fault hits a rank that serves, or comes too late for its resize to be aborted."""
     engines = [process.engine for process in cluster.engines if process and process.engine]
     if any(isinstance(event, p.StepFailed) for _, event in fault.events):

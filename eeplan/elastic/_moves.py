@@ -14,9 +14,9 @@ from eeplan.elastic._cluster import (
     COORDINATOR,
     Cluster,
     Conditions,
-    Move,
     Process,
     Processes,
+    ResizeMove,
     SilentStep,
     parties,
     stepping,
@@ -28,21 +28,21 @@ from eeplan.elastic.protocol import Task
 _SECONDS = attrs.asdict(p.Deadlines())
 
 
-def _tell(key: int, event: p.Event, *, certain: bool = False, fault: bool = False) -> Move:
-    return Move(((key, event),), certain=certain, fault=fault)
+def _tell(key: int, event: p.Event, *, certain: bool = False, fault: bool = False) -> ResizeMove:
+    return ResizeMove(((key, event),), certain=certain, fault=fault)
 
 
-def _collective(party: tuple[int, ...], good: p.Event | SilentStep, bad: p.Event) -> Iterator[Move]:
+def _collective(party: tuple[int, ...], good: p.Event | SilentStep, bad: p.Event) -> Iterator[ResizeMove]:
     """It completes; or it tears, with or without a death, and only some of the party see it complete."""
-    yield Move(tuple((key, good) for key in party), certain=True)
+    yield ResizeMove(tuple((key, good) for key in party), certain=True)
     for victim in (None, *party):
         rest = [key for key in party if key != victim]
         for results in itertools.product((good, bad), repeat=len(rest)):
             if good in results and bad in results:
-                yield Move(tuple(zip(rest, results, strict=True)), fault=True, dies=victim)
+                yield ResizeMove(tuple(zip(rest, results, strict=True)), fault=True, dies=victim)
 
 
-def steps(engines: Processes, changes: Callable[[Process, p.Event], bool]) -> Iterator[Move]:
+def steps(engines: Processes, changes: Callable[[Process, p.Event], bool]) -> Iterator[ResizeMove]:
     """Only those steps that lead to a vote that changes something."""
     for world, ranks in stepping(engines).items():
         peers = parties(engines, world.ids)
@@ -56,7 +56,7 @@ def steps(engines: Processes, changes: Callable[[Process, p.Event], bool]) -> It
             yield from _collective(world.ids, SilentStep() if peers[0].steps else voted, p.StepFailed())
 
 
-def tasks(engines: Processes, conditions: Conditions) -> Iterator[Move]:
+def tasks(engines: Processes, conditions: Conditions) -> Iterator[ResizeMove]:
     for key, process in enumerate(engines):
         if process is None or (job := process.job) is None:
             continue
@@ -95,11 +95,11 @@ def _has_reached(process: Process, job: p.Run) -> bool:
     return job.task not in engine.tasks[1:]
 
 
-def operator(cluster: Cluster, conditions: Conditions) -> Iterator[Move]:
+def operator(cluster: Cluster, conditions: Conditions) -> Iterator[ResizeMove]:
     if conditions.replace and cluster.store is None:
-        yield Move(certain=True, new_store=True)
+        yield ResizeMove(certain=True, new_store=True)
     if conditions.replace and cluster.coordinator is None:
-        yield Move(certain=True, new_coordinator=True)
+        yield ResizeMove(certain=True, new_coordinator=True)
     if conditions.sleep:
         yield from _sleeps(cluster)
     if coordinator := cluster.coordinator:
@@ -107,7 +107,7 @@ def operator(cluster: Cluster, conditions: Conditions) -> Iterator[Move]:
         yield from _reports_of_ends(cluster, coordinator)
 
 
-def _sleeps(cluster: Cluster) -> Iterator[Move]:
+def _sleeps(cluster: Cluster) -> Iterator[ResizeMove]:
     """All fall asleep after one step, between resizes. Each wakes in its own time."""
     for key, process in enumerate(cluster.engines):
         if process and process.asleep and process.engine:
@@ -117,10 +117,10 @@ def _sleeps(cluster: Cluster) -> Iterator[Move]:
     for world, ranks in stepping(cluster.engines).items():
         at_ease = all(peer.engine and peer.engine.resize is None for peer in parties(cluster.engines, ranks))
         if len(ranks) == world.size and at_ease:
-            yield Move(tuple((key, p.Slept()) for key in ranks))
+            yield ResizeMove(tuple((key, p.Slept()) for key in ranks))
 
 
-def _requests(cluster: Cluster, coordinator: Coordinator, conditions: Conditions) -> Iterator[Move]:
+def _requests(cluster: Cluster, coordinator: Coordinator, conditions: Conditions) -> Iterator[ResizeMove]:
     """Ask for the next size, with the highest or the lowest ranks leaving; commit what is held; perhaps cancel."""
     if cluster.sizes and coordinator.idle and coordinator.ledger:
         world = coordinator.ledger.world
@@ -135,7 +135,7 @@ def _requests(cluster: Cluster, coordinator: Coordinator, conditions: Conditions
         yield _tell(COORDINATOR, p.Decided(commit=False), fault=True)
 
 
-def _reports_of_ends(cluster: Cluster, coordinator: Coordinator) -> Iterator[Move]:
+def _reports_of_ends(cluster: Cluster, coordinator: Coordinator) -> Iterator[ResizeMove]:
     """Nothing relies on the report of a death, but a census: it needs one of each process that has ended."""
     in_census = isinstance(cluster.store, p.Census)
     members = sorted(coordinator.running - coordinator.lost)
@@ -144,7 +144,7 @@ def _reports_of_ends(cluster: Cluster, coordinator: Coordinator) -> Iterator[Mov
             yield _tell(COORDINATOR, p.Lost(key), certain=in_census)
 
 
-def timeouts(alive: list[tuple[int, Process]], *, all_else_is_done: bool) -> Iterator[Move]:
+def timeouts(alive: list[tuple[int, Process]], *, all_else_is_done: bool) -> Iterator[ResizeMove]:
     """The shortest deadline passes once all else is done. Any other timing of a deadline is a fault."""
     armed = {key: _SECONDS[process.deadline] for key, process in alive if process.deadline}
     for key, seconds in armed.items():
@@ -152,10 +152,10 @@ def timeouts(alive: list[tuple[int, Process]], *, all_else_is_done: bool) -> Ite
         yield _tell(key, p.TimedOut(), certain=is_due, fault=not is_due)
 
 
-def deaths(cluster: Cluster, alive: list[tuple[int, Process]]) -> Iterator[Move]:
+def deaths(cluster: Cluster, alive: list[tuple[int, Process]]) -> Iterator[ResizeMove]:
     for key, process in alive:
         if process.engine or key == COORDINATOR:
-            yield Move(fault=True, dies=key)
+            yield ResizeMove(fault=True, dies=key)
     if cluster.store:
-        yield Move(fault=True, store_dies=True)
-        yield Move(fault=True, store_dies=True, dies=COORDINATOR)
+        yield ResizeMove(fault=True, store_dies=True)
+        yield ResizeMove(fault=True, store_dies=True, dies=COORDINATOR)

@@ -11,7 +11,7 @@ from eeplan.elastic.protocol import Task
 Broken = tuple[str, str]  # A kind of violation, and a message.
 
 
-class Properties:
+class ResizeProperties:
     """The judge of runs that start from `world`, are asked for `sizes[1:]`, and may have `faults` faults."""
 
     def __init__(self, world: World, sizes: tuple[int, ...], faults: int, conditions: Conditions) -> None:
@@ -38,10 +38,12 @@ class Properties:
         if ledger is None:
             return
         for member, process in enumerate(cluster.engines):
-            if process and (job := process.job) and job.paused and job.resize.epoch > ledger.world.epoch:
+            job = process.job if process else None
+            if job and job.paused and job.resize.epoch > ledger.world.epoch:
                 yield "split", f"member {member} switches to epoch {job.resize.epoch}, which has not committed"
         coordinator = cluster.coordinator
-        if coordinator and coordinator.hold and coordinator.resize and coordinator.resize.after == ledger.world:
+        held = coordinator.resize if coordinator and coordinator.hold else None
+        if held and held.after == ledger.world:
             yield "outcome", f"epoch {ledger.epoch} committed while it was held"
         if ledger.epoch > len(self._sizes) + 3 * self._faults:
             yield "endless", f"epoch {ledger.epoch} is more than the faults can explain"
@@ -83,7 +85,8 @@ def _in_steps(engines: Processes) -> Iterator[Broken]:
             if len({peer.steps for peer in peers}) > 1:
                 yield "order", f"members {ranks} would vote in different steps"
         for peer in peers:
-            if peer.engine and peer.job and peer.job.paused and peer.job.resize.before == world == peer.group:
+            has_paused = peer.job and peer.job.paused and peer.job.resize.before == world == peer.group
+            if peer.engine and has_paused:
                 yield "order", f"member {ranks[0]} enters a step that member {peer.engine.member} will skip"
 
 

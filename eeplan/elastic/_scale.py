@@ -10,13 +10,13 @@ from eeplan.elastic.protocol import Status
 from eeplan.errors import PlanError
 
 
-class Action(enum.Enum):
+class ScaleAction(enum.Enum):
     BEGIN = "begin"
     WAIT = "wait"  # The deployment is at that size, or on its way there.
     CANCEL = "cancel"  # It is on its way from that size.
 
 
-class Outcome(enum.Enum):
+class ScaleOutcome(enum.Enum):
     SCALED = "scaled"
     IMPOSSIBLE = "impossible"  # Refused, with nothing changed.
     BUSY = "busy"  # The same, because of the deployment's state.
@@ -24,7 +24,7 @@ class Outcome(enum.Enum):
     FAILED = "failed"
 
 
-def plan_scale(coordinator: Coordinator, size: int, *, maximum: int) -> Action:
+def plan_scale(coordinator: Coordinator, size: int, *, maximum: int) -> ScaleAction:
     """Or a `PlanError`, whose field is "status" if the same request could work later."""
     if whole("size", size, 1, MAX_RANKS) > maximum:
         raise PlanError(
@@ -35,13 +35,13 @@ def plan_scale(coordinator: Coordinator, size: int, *, maximum: int) -> Action:
     under_way = coordinator.resize
     has_committed = under_way and coordinator.ledger and coordinator.ledger.world == under_way.after
     if under_way and size == under_way.before.size and not has_committed:
-        return Action.CANCEL
+        return ScaleAction.CANCEL
     if plan_request(coordinator, size) is None:
-        return Action.WAIT
+        return ScaleAction.WAIT
     if under_way:
         cure = "wait for it" if has_committed else f"wait for it, or ask for {under_way.before.size} to call it off"
         raise PlanError(f"a resize to {under_way.after.size} is under way", cure, field="status")
-    return Action.BEGIN
+    return ScaleAction.BEGIN
 
 
 def must_drain(resize: Resize, *, everyone: bool) -> tuple[int, ...]:

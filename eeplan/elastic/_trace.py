@@ -1,7 +1,6 @@
 """A run as a table: one record for each event that a machine handled."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 import attrs
 
@@ -9,9 +8,6 @@ from eeplan.elastic import protocol as p
 from eeplan.elastic._coordinator import Coordinator
 from eeplan.elastic._engine import Engine
 from eeplan.views import Drawn, Record, Table
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 _PHRASES = {
     "TimedOut": "times out",
@@ -25,6 +21,13 @@ _PHRASES = {
 def _ledger(ledger: p.Ledger) -> str:
     pending = f" -> {list(ledger.pending.after.ids)}?" if ledger.pending else ""
     return f"epoch {ledger.epoch} {list(ledger.world.ids)}{pending}"
+
+
+def _swap(old: p.Ledger, new: p.Ledger) -> str:
+    if new.pending:
+        return f"propose epoch {new.epoch} {list(new.pending.after.ids)}"
+    verb = "abort" if new.world == old.world else "commit"
+    return f"{verb} epoch {new.epoch} {list(new.world.ids)}"
 
 
 def describe(message: p.Event | p.Effect) -> str:
@@ -41,8 +44,7 @@ def describe(message: p.Event | p.Effect) -> str:
         case p.Swap(None, new):
             return f"rewrite {_ledger(new)}"
         case p.Swap(p.Ledger() as old, new):
-            verb = "propose" if new.pending else "abort" if new.world == old.world else "commit"
-            return f"{verb} epoch {new.epoch} {list((new.pending.after if new.pending else new.world).ids)}"
+            return _swap(old, new)
         case p.Post(mark):
             return f"mark {mark.member} {mark.sign.value}"
         case p.Run(task):
@@ -98,12 +100,6 @@ class Trace(Drawn):
 
     def records(self) -> list[Record]:
         return [attrs.asdict(entry, filter=lambda _, value: value is not None) for entry in self.entries]
-
-    def figure(self) -> "Figure":
-        """A timeline of each actor's events and states."""
-        from eeplan.elastic._picture import of_trace
-
-        return of_trace(self, self.title)
 
     def _headline(self) -> str:
         return self.title

@@ -1,27 +1,24 @@
 """Who serves, and how a resize changes that."""
 
 import enum
-import itertools
-import reprlib
+from collections import Counter
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import attrs
 from numpy.typing import ArrayLike
 
 from eeplan import experts
-from eeplan._values import MAX_RANKS, instance, items, of_type, whole, within
+from eeplan._values import MAX_RANKS, brief, ceil_div, instance, items, of_type, whole, within
+from eeplan.elastic import _experts
 from eeplan.errors import PlanError
 from eeplan.views import Drawn, Record, Shown
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 
 def _distinct(name: str, values: Any, low: int = 0, high: int = 2**31) -> tuple[int, ...]:
     numbers = tuple(whole(name, value, low, high) for value in items(name, values, MAX_RANKS))
     if len(set(numbers)) < len(numbers):
-        raise PlanError(f"{name}={reprlib.repr(numbers)} repeats a number", "give each once", field=name)
+        raise PlanError(f"{name}={brief(numbers)} repeats a number", "give each once", field=name)
     return numbers
 
 
@@ -72,12 +69,12 @@ class World(Shown):
 
     def __attrs_post_init__(self) -> None:
         if self.members:  # A world without members records that the cluster has failed.
-            self._fit(self.size)
+            self._check_size(self.size)
 
     @classmethod
     def of(cls, size: int, *, hosts: Iterable[str] | None = None, **fields: Any) -> "World":
         """A first world of members 0 to `size` - 1. `hosts` gives each one's host; `fields` are the rest."""
-        members = _seat((), 0, _hosts(hosts, whole("size", size, 1, MAX_RANKS), "127.0.0.1"))
+        members = _new_members((), 0, _hosts(hosts, whole("size", size, 1, MAX_RANKS), "127.0.0.1"))
         return cls(members=members, **{"address": members[0].host, **fields})
 
     @property
@@ -91,17 +88,15 @@ class World(Shown):
     @property
     def minimum(self) -> int:
         """The fewest engines that can hold every expert."""
-        return -(-self.experts // (self.slots_per_rank * self.tp))
+        return ceil_div(self.experts, self.slots_per_rank * self.tp)
 
     def rank(self, member: int) -> int:
         """The rank of the member with this id."""
         if member not in self.ids:
-            raise PlanError(
-                f"member={member!r} is not in this world", f"use one of {reprlib.repr(self.ids)}", field="member"
-            )
+            raise PlanError(f"member={member!r} is not in this world", f"use one of {brief(self.ids)}", field="member")
         return self.ids.index(member)
 
-    def _fit(self, size: int) -> None:
+    def _check_size(self, size: int) -> None:
         if size < self.minimum:
             raise PlanError(
                 f"size={size} gives {size * self.tp * self.slots_per_rank} slots for {self.experts} experts "
@@ -160,29 +155,26 @@ class Resize(Drawn):
     def role(self, member: int) -> Role:
         if member in self.before.ids and member not in self.after.ids:
             return Role.REMOVING
-        self.after.rank(member)
+        self.after.rank(member)  # Refuses one that has no part at all.
         if member not in self.before.ids:
             return Role.NEW
         return Role.REMAINING if self.leaving else Role.EXISTING
 
-    def plan_moves(self, slots: ArrayLike, loads: ArrayLike, *, groups: int = 1) -> experts.MovePlan:
+    def plan_moves(
+        self, slots: ArrayLike, loads: ArrayLike, *, groups: int = 1, survive: str | None = None
+    ) -> experts.MovePlan:
         """Place the experts for the world after, and plan their moves from `slots[layer, rank, slot]`.
 
         Each host is a node. Rank `g` of the plan's group belongs to member `bridge[g // tp]`.
+
+        The experts go on surviving the loss of a host ("node") or an engine ("rank") if `slots` do and there is room.
+        Name the loss in `survive` to refuse a planned resize that would end this, and to regain it after a regroup.
         """
-        before, after, tp = self.before, self.after, self.before.tp
-        hosts = list(dict.fromkeys(member.host for member in (*before.members, *after.members)))
-        old_nodes, nodes = ([hosts.index(m.host) for m in w.members for _ in range(tp)] for w in (before, after))
-        ranks = [before.rank(member.id) * tp + index for member in self.leaving for index in range(tp)]
-        gone: dict[str, Any] = {"dead" if self.regroup else "leaving": ranks}
-        old = experts.Placement(slots, old_nodes)
-        new = experts.place(
-            loads, after.size * tp, after.slots_per_rank, previous=old, nodes=nodes, groups=groups, **gone
-        )
-        return experts.plan_moves(old, new, spare=after.spare, **gone)
+        return _experts.plan_moves(self, slots, loads, groups, survive)
 
     def records(self) -> list[Record]:
-        old, new = ({member: rank for rank, member in enumerate(w.ids)} for w in (self.before, self.after))
+        old = {member: rank for rank, member in enumerate(self.before.ids)}
+        new = {member: rank for rank, member in enumerate(self.after.ids)}
         return [
             {
                 "member": member.id,
@@ -195,12 +187,6 @@ class Resize(Drawn):
             for member in (*self.after.members, *self.leaving)
         ]
 
-    def figure(self) -> "Figure":
-        """A timeline of each role's tasks."""
-        from eeplan.elastic._picture import of_resize
-
-        return of_resize(self)
-
     def _headline(self) -> str:
         kind = "regroup" if self.regroup else "resize"
         return f"{kind} {self.before.size} -> {self.after.size} at epoch {self.epoch}"
@@ -209,27 +195,28 @@ class Resize(Drawn):
 def _hosts(hosts: Iterable[str] | None, needed: int, default: str) -> tuple[str, ...]:
     named = (default,) * needed if hosts is None else items("hosts", hosts, MAX_RANKS)
     if len(named) != needed:
-        raise PlanError(
-            f"hosts={reprlib.repr(named)} names {len(named)}", f"give one a new engine, {needed}", field="hosts"
-        )
+        raise PlanError(f"hosts={brief(named)} names {len(named)}", f"give one a new engine, {needed}", field="hosts")
     return tuple(instance("hosts", host, str) for host in named)
 
 
-def _seat(seated: Iterable[Member], first_id: int, hosts: Iterable[str]) -> tuple[Member, ...]:
-    """New members, each at the lowest local rank that is free on its host."""
-    taken = {(member.host, member.local_rank) for member in seated}
-    seats: dict[str, Any] = {}
+def _new_members(present: Iterable[Member], first_id: int, hosts: Iterable[str]) -> tuple[Member, ...]:
+    """Each at the lowest local rank that is free on its host."""
+    taken = {(member.host, member.local_rank) for member in present}
+    next_local_rank: Counter[str] = Counter()
     members = []
     for number, host in enumerate(hosts, first_id):
-        free = (seat for seat in seats.setdefault(host, itertools.count()) if (host, seat) not in taken)
-        members.append(Member(number, host, next(free)))
+        while (host, next_local_rank[host]) in taken:
+            next_local_rank[host] += 1
+        members.append(Member(number, host, next_local_rank[host]))
+        next_local_rank[host] += 1
     return tuple(members)
 
 
 def _successor(world: World, members: tuple[Member, ...], **fields: Any) -> World:
     """The address follows rank 0 to another host."""
-    moved = members and members[0].host != world.members[0].host
-    return attrs.evolve(world, members=members, **{"address": members[0].host if moved else world.address, **fields})
+    if members and members[0].host != world.members[0].host:
+        fields.setdefault("address", members[0].host)
+    return attrs.evolve(world, members=members, **fields)
 
 
 def plan_resize(
@@ -250,24 +237,26 @@ def plan_resize(
     """
     if not instance("world", world, World).members:
         raise PlanError("world has no members left", "start a new one with World.of", field="world")
-    world._fit(size := whole("size", size, 1, MAX_RANKS))
+    size = whole("size", size, 1, MAX_RANKS)
+    world._check_size(size)
     leavers = set(world.ids[size:] if leave is None else _distinct("leave", leave))
     if unknown := sorted(leavers - set(world.ids)):
-        raise PlanError(f"leave={unknown} are not members", f"use ids from {reprlib.repr(world.ids)}", field="leave")
+        raise PlanError(f"leave={unknown} are not members", f"use ids from {brief(world.ids)}", field="leave")
     staying = tuple(member for member in world.members if member.id not in leavers)
     if not 1 <= len(staying) <= size:
         raise PlanError(
-            f"leave={reprlib.repr(sorted(leavers))} keeps {len(staying)} of {world.size} engines",
+            f"leave={brief(sorted(leavers))} keeps {len(staying)} of {world.size} engines",
             f"name {max(world.size - size, 0)} to {world.size - 1} members",
             field="leave",
         )
-    if clash := sorted(set(new_ports := _ports(ports)) & set(world.ports)):
+    new_ports = _ports(ports)
+    if clash := sorted(set(new_ports) & set(world.ports)):
         raise PlanError(f"ports={clash} are in use until the resize is over", "choose others", field="ports")
     first_id = max(world.ids + world.lost) + 1
-    members = staying + _seat(world.members, first_id, _hosts(hosts, size - len(staying), staying[-1].host))
+    members = staying + _new_members(world.members, first_id, _hosts(hosts, size - len(staying), staying[-1].host))
     if instance("renumber_local", renumber_local, bool):
-        seats = _seat((), 0, (member.host for member in members))
-        members = tuple(attrs.evolve(seat, id=m.id) for seat, m in zip(seats, members, strict=True))
+        packed = _new_members((), 0, (member.host for member in members))
+        members = tuple(attrs.evolve(new, id=old.id) for new, old in zip(packed, members, strict=True))
     chosen = {} if address is None else {"address": address}
     return Resize(world, _successor(world, members, epoch=world.epoch + 1, ports=new_ports, lost=(), **chosen))
 

@@ -14,12 +14,12 @@ from collections.abc import Iterable
 import attrs
 
 from eeplan._values import deadline
-from eeplan.elastic._world import Resize, World
+from eeplan.elastic._world import Resize, Role, World
 
 __all__ = [
     "Arm", "Census", "Decided", "Drop", "Effect", "Event", "Failed", "Finished", "Ledger", "Lost", "Mark", "Observed",
     "Post", "Release", "Requested", "Run", "Sign", "Slept", "Started", "StepFailed", "Stepped", "StoreLost", "Swap",
-    "Task", "Testimony", "TimedOut", "Woke",
+    "Task", "Testimony", "TimedOut", "Woke", "tasks_of",
 ]  # fmt: skip
 
 CENSUS_VERSION = -1  # The version of a mark in a store that has no ledger.
@@ -79,6 +79,8 @@ class Ledger:
 
 
 class Sign(enum.Enum):
+    """What a `Mark` says of its member."""
+
     READY = "ready"  # Prepared, and bound by the outcome.
     DONE = "done"  # Has switched, or has left.
     STALLED = "stalled"  # Has dropped its group and answers the roll call.
@@ -129,6 +131,27 @@ class Task(enum.Enum):
         return resize.after.ids if self in (Task.WARM_GROUP, Task.MAX_COUNTERS, Task.CAPTURE) else resize.bridge
 
 
+WHILE_SERVING = {
+    Role.EXISTING: (Task.CONNECT, Task.WARM_GROUP, Task.MOVE, Task.MIN_KV_MEMORY),
+    Role.NEW: (Task.CONNECT, Task.WARM_GROUP, Task.MOVE, Task.MIN_KV_MEMORY, Task.WARM_UP),
+    Role.REMAINING: (Task.CONNECT, Task.WARM_GROUP, Task.MOVE, Task.MIN_KV_MEMORY),
+    Role.REMOVING: (Task.CONNECT, Task.MOVE, Task.MIN_KV_MEMORY),
+}
+_SWITCH = (Task.FINISH_MOVE, Task.SWITCH, Task.MAX_COUNTERS, Task.WARM_GROUP, Task.CAPTURE)
+_IN_THE_PAUSE = {Role.EXISTING: _SWITCH, Role.NEW: _SWITCH, Role.REMAINING: _SWITCH, Role.REMOVING: (Task.FINISH_MOVE,)}
+
+
+def tasks_of(member: int, resize: Resize, *, paused: bool) -> tuple[Task, ...]:
+    """What `member` does in the pause, or before it, in order."""
+    needed = {
+        Task.MIN_KV_MEMORY: bool(resize.joining),
+        Task.WARM_GROUP: resize.after.warm_in_pause == paused,
+        Task.FINISH_MOVE: resize.after.spare is not None,
+    }
+    table = _IN_THE_PAUSE if paused else WHILE_SERVING
+    return tuple(task for task in table[resize.role(member)] if needed.get(task, True))
+
+
 # Events
 
 
@@ -154,11 +177,12 @@ class Observed:
     def trouble(self, members: Iterable[int]) -> str:
         """What is wrong with any of `members`, the gravest first; empty if nothing is."""
         among = set(members)
-        marks = [m for m in self.marks if m.member in among and m.sign in (Sign.GONE, Sign.STALLED)]
-        if not marks:
-            return ""
-        mark = min(marks, key=lambda m: (m.sign is not Sign.GONE, m.member))
-        return f"member {mark.member} is {mark.sign.value}" + (f" ({mark.reason})" if mark.reason else "")
+        for sign in (Sign.GONE, Sign.STALLED):
+            if marks := [mark for mark in self.marks if mark.member in among and mark.sign is sign]:
+                mark = min(marks, key=lambda mark: mark.member)
+                trouble = f"member {mark.member} is {sign.value}"
+                return f"{trouble} ({mark.reason})" if mark.reason else trouble
+        return ""
 
 
 @attrs.frozen(cache_hash=True)
@@ -268,6 +292,8 @@ class Swap:
 
 @attrs.frozen
 class Post:
+    """Add `mark` to the store."""
+
     mark: Mark
 
 
@@ -301,6 +327,8 @@ class Release:
 
 
 class Status(enum.Enum):
+    """Where the cluster stands, as its coordinator knows."""
+
     SERVING = "serving"
     SCALING = "scaling"
     PREPARED = "prepared"  # A held resize awaits its commit.

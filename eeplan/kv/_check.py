@@ -1,8 +1,10 @@
 """A second opinion on a transfer, token by token. It takes only the inputs of a plan, and shares no arithmetic."""
 
+import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +17,18 @@ from eeplan.kv._transfer import Transfer
 from eeplan.layout import Shard, Share
 from eeplan.model import CacheGroup
 
+_Arrivals = dict[tuple[tuple[int, ...], range], Ints]  # For legs of these layers and heads: how often each token came.
+
+
+class _Wanted(NamedTuple):
+    """What one decode rank must get. The arrays have an item for each token, in the order of `dst_slots`."""
+
+    shard: Shard
+    tokens: Ints
+    src_cp_ranks: Ints
+    src_slots: Ints
+    dst_slots: Ints
+
 
 def check(transfer: Transfer, legs: Iterable[Leg] | None = None) -> None:
     """Prove that every wanted cell arrives once, from an owner, in its slot, and that nothing else is written.
@@ -26,40 +40,60 @@ def check(transfer: Transfer, legs: Iterable[Leg] | None = None) -> None:
         legs = [leg for rank in range(routes.prefill.ranks) for leg in transfer.sends(rank)]
         if Counter(legs) != Counter(leg for rank in range(routes.decode.ranks) for leg in transfer.receives(rank)):
             raise PlanError("the legs that prefill sends are not the legs that decode waits for")
-    layers = set(range(routes.model.layers + routes.model.draft_layers * routes.draft))
-    if transfer.layers is not None:
-        layers = set(transfer.layers)
-    last_layer = routes.model.layers + routes.model.draft_layers * routes.draft - 1
-    groups = [group for group in routes.model.groups if group.layers[0] <= last_layer]
+    model = routes.model
+    layer_count = model.layers + model.draft_layers if routes.draft else model.layers
+    layers = set(range(layer_count) if transfer.layers is None else transfer.layers)
+    groups = [group for group in model.groups if group.layers[0] < layer_count]
+    arriving = _by_group_and_receiver(legs, transfer, groups)
+
+    for group, (src_table, dst_table) in zip(groups, transfer._tables, strict=True):
+        sources = holders(model, routes.prefill, group)
+        targets = holders(model, routes.decode, group)
+        tokens = moving(group, transfer.tokens, transfer.request)
+        src_cp_ranks, src_slots = deal(group, tokens, sources[0].share, src_table)
+        dst_cp_ranks, dst_slots = deal(group, tokens, targets[0].share, dst_table)
+        order = np.lexsort((dst_slots, dst_cp_ranks))
+        bounds = np.searchsorted(dst_cp_ranks[order], np.arange(targets[0].share.ways + 1))
+        for rank, target in enumerate(targets):
+            own = order[bounds[target.share.turn] : bounds[target.share.turn + 1]]
+            wanted = _Wanted(
+                shard=target._replace(layers=tuple(layer for layer in target.layers if layer in layers)),
+                tokens=tokens[own],
+                src_cp_ranks=src_cp_ranks[own],
+                src_slots=src_slots[own],
+                dst_slots=dst_slots[own],
+            )
+            _check_receiver(f"decode rank {rank}, {group.name}", wanted, arriving[group.name, rank], sources)
+
+
+def _by_group_and_receiver(
+    legs: Iterable[Leg], transfer: Transfer, groups: list[CacheGroup]
+) -> defaultdict[tuple[str, int], list[Leg]]:
+    cell_bytes = {group.name: group.cell_bytes for group in groups}
     arriving = defaultdict(list)
     for leg in items("legs", legs, 2**26):
-        if not (0 <= instance("legs", leg, Leg).src < routes.prefill.ranks and 0 <= leg.dst < routes.decode.ranks):
+        instance("legs", leg, Leg)
+        if not (0 <= leg.src < transfer.routes.prefill.ranks and 0 <= leg.dst < transfer.routes.decode.ranks):
             raise PlanError(f"{leg} names a rank that does not exist")
-        if (leg.group, leg.cell_bytes) not in [(group.name, group.cell_bytes) for group in groups]:
+        if cell_bytes.get(leg.group) != leg.cell_bytes:
             raise PlanError(f"{leg} has a cache group or a cell size that this transfer does not move")
         arriving[leg.group, leg.dst].append(leg)
-    for group, tables in zip(groups, transfer._tables, strict=True):
-        sources, targets = (holders(routes.model, layout, group) for layout in (routes.prefill, routes.decode))
-        tokens = moving(group, transfer.tokens, transfer.request)
-        owner, src_slots = deal(group, tokens, sources[0].share, tables[0])
-        holder, dst_slots = deal(group, tokens, targets[0].share, tables[1])
-        by_slot = np.lexsort((dst_slots, holder))
-        bounds = np.searchsorted(holder[by_slot], np.arange(targets[0].share.ways + 1))
-        for rank, target in enumerate(targets):
-            mine = by_slot[bounds[target.share.turn] : bounds[target.share.turn + 1]]
-            wanted = target._replace(layers=tuple(n for n in target.layers if n in layers))
-            counts: dict[tuple[tuple[int, ...], range], Ints] = defaultdict(np.zeros(len(mine), np.int64).copy)
-            for leg in arriving[group.name, rank]:
-                source = sources[leg.src]
-                found = _locate(leg, source, wanted, dst_slots[mine])
-                if (wrong := owner[mine[found]] != source.share.turn).any():
-                    raise PlanError(
-                        f"{leg}: prefill rank {leg.src} does not hold token {tokens[mine[found]][wrong][0]}"
-                    )
-                if (wrong := src_slots[mine[found]] != _expand(leg.src_slots, leg.lengths)).any():
-                    raise PlanError(f"{leg} reads token {tokens[mine[found]][wrong][0]} from the wrong slot")
-                np.add.at(counts[leg.layers, leg.heads], found, 1)
-            _once(f"decode rank {rank}, {group.name}", wanted, tokens[mine], counts)
+    return arriving
+
+
+def _check_receiver(where: str, wanted: _Wanted, legs: list[Leg], sources: list[Shard]) -> None:
+    arrivals: _Arrivals = defaultdict(lambda: np.zeros_like(wanted.tokens))
+    for leg in legs:
+        source = sources[leg.src]
+        found = _locate(leg, source, wanted.shard, wanted.dst_slots)
+        not_held = wanted.src_cp_ranks[found] != source.share.turn
+        if not_held.any():
+            raise PlanError(f"{leg}: prefill rank {leg.src} does not hold token {wanted.tokens[found][not_held][0]}")
+        misread = wanted.src_slots[found] != _expand(leg.src_slots, leg.lengths)
+        if misread.any():
+            raise PlanError(f"{leg} reads token {wanted.tokens[found][misread][0]} from the wrong slot")
+        np.add.at(arrivals[leg.layers, leg.heads], found, 1)
+    _check_once(where, wanted, arrivals)
 
 
 def deal(group: CacheGroup, tokens: Ints, share: Share, table: Blocks) -> tuple[Ints, Ints]:
@@ -76,6 +110,7 @@ def deal(group: CacheGroup, tokens: Ints, share: Share, table: Blocks) -> tuple[
 
 
 def _expand(starts: Ints, lengths: Ints) -> Ints:
+    """Every slot of these runs."""
     return np.repeat(starts - np.cumsum(lengths) + lengths, lengths) + np.arange(lengths.sum())
 
 
@@ -96,15 +131,16 @@ def _locate(leg: Leg, source: Shard, wanted: Shard, slots: Ints) -> Ints:
     return found
 
 
-def _once(where: str, wanted: Shard, tokens: Ints, counts: dict[tuple[tuple[int, ...], range], Ints]) -> None:
-    """Cells that lie in the same boxes fare alike, so one of each sort is counted."""
-    layers = {tuple(layer in box[0] for box in counts): layer for layer in wanted.layers}.values()
-    heads = {tuple(head in box[1] for box in counts): head for head in wanted.heads}.values()
-    for layer in layers:
-        for head in heads:
-            covering = (n for box, n in counts.items() if layer in box[0] and head in box[1])
-            total = sum(covering, np.zeros_like(tokens))
-            if (wrong := total != 1).any():
-                raise PlanError(
-                    f"{where}: layer {layer}, head {head}, token {tokens[wrong][0]} arrives {total[wrong][0]} times"
-                )
+def _check_once(where: str, wanted: _Wanted, arrivals: _Arrivals) -> None:
+    """Layers that lie in the same legs fare alike, so one of each sort is counted. So with heads."""
+    sorts_of_layer = {tuple(layer in layers for layers, _ in arrivals): layer for layer in wanted.shard.layers}
+    sorts_of_head = {tuple(head in heads for _, heads in arrivals): head for head in wanted.shard.heads}
+    for layer, head in itertools.product(sorts_of_layer.values(), sorts_of_head.values()):
+        times = np.zeros_like(wanted.tokens)
+        for (layers, heads), counts in arrivals.items():
+            if layer in layers and head in heads:
+                times += counts
+        wrong = np.flatnonzero(times != 1)
+        if len(wrong):
+            token = wanted.tokens[wrong[0]]
+            raise PlanError(f"{where}: layer {layer}, head {head}, token {token} arrives {times[wrong[0]]} times")

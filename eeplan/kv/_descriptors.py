@@ -75,7 +75,9 @@ class Staged(Shown):
         return f"{len(self.packs):,} packs, {format_bytes(self.total_bytes)}"
 
 
-class _Grid(NamedTuple):
+class _Strides(NamedTuple):
+    """How a buffer is paged and strided."""
+
     blocks: int
     block_size: int
     block_stride: int
@@ -83,102 +85,138 @@ class _Grid(NamedTuple):
     head_stride: int
 
 
-class _Span(NamedTuple):
-    """`size` bytes of every cell, which for slot 0 and the leg's first head lie at `src` and `dst`."""
+class _LegBox(NamedTuple):
+    """A leg without its tokens."""
+
+    group: str
+    layers: tuple[int, ...]
+    heads: range
+    cell_bytes: int
+
+
+class _CellPart(NamedTuple):
+    """`size` bytes of every cell on one side, which for slot 0 and the leg's first head lie at `address`."""
+
+    address: int
+    size: int
+    strides: _Strides
+
+
+class _CellSpan(NamedTuple):
+    """A `_CellPart` of both sides at once."""
 
     src: int
     dst: int
     size: int
-    src_grid: _Grid
-    dst_grid: _Grid
+    src_strides: _Strides
+    dst_strides: _Strides
 
 
-def _cells(
-    side: str, memory: Memory, box: tuple[str, tuple[int, ...], range, int]
-) -> Iterator[list[tuple[int, int, _Grid]]]:
-    """For each layer, its (address, size, grid) pieces. Views that lie side by side in one cell are joined."""
-    group, layers, heads, cell_bytes = box
-    buffers = memory._by_layer
-    for layer in layers:
-        pieces: list[tuple[int, int, _Grid]] = []
-        for b in buffers.get((group, layer), ()):
-            if not b.first_head <= heads.start < heads.stop <= b.first_head + b.heads:
-                raise PlanError(
-                    f"{side} lacks heads {format_ranges(heads)} of layer {layer}", "pass the leg's own rank's"
-                )
-            address, size = b.address + (heads.start - b.first_head) * b.head_stride, b.size
-            grid = _Grid(b.blocks, b.block_size, b.block_stride, b.token_stride, b.head_stride)
-            if pieces and pieces[-1][2] == grid and pieces[-1][0] + pieces[-1][1] == address:
-                address, before, _ = pieces.pop()
-                size += before
-            pieces.append((address, size, grid))
-        if (found := sum(size for _, size, _ in pieces)) != cell_bytes:
+class _Bundle(NamedTuple):
+    """Byte ranges, as runs, that occur at each pair of addresses in the rows SRC and DST of `bases`."""
+
+    pieces: Ints
+    bases: Ints
+
+    @property
+    def descriptors(self) -> int:
+        return int(self.pieces.shape[1] * self.bases.shape[1])
+
+
+def _cell_parts(side: str, memory: Memory, box: _LegBox, layer: int) -> list[_CellPart]:
+    """A layer's cell, in order. Views that lie side by side in one cell are joined."""
+    parts: list[_CellPart] = []
+    for buffer in memory._by_layer.get((box.group, layer), ()):
+        if not buffer.first_head <= box.heads.start < box.heads.stop <= buffer.first_head + buffer.heads:
             raise PlanError(
-                f"{side} has {found} bytes a cell in {group!r} layer {layer}, but the model has {cell_bytes}",
-                "list every buffer of the layer, and check the model's dtype",
+                f"{side} lacks heads {format_ranges(box.heads)} of layer {layer}", "pass the leg's own rank's"
             )
-        yield pieces
+        address = buffer.address + (box.heads.start - buffer.first_head) * buffer.head_stride
+        strides = _Strides(
+            buffer.blocks, buffer.block_size, buffer.block_stride, buffer.token_stride, buffer.head_stride
+        )
+        if parts and parts[-1].strides == strides and parts[-1].address + parts[-1].size == address:
+            parts[-1] = parts[-1]._replace(size=parts[-1].size + buffer.size)
+        else:
+            parts.append(_CellPart(address, buffer.size, strides))
+    found = sum(part.size for part in parts)
+    if found != box.cell_bytes:
+        raise PlanError(
+            f"{side} has {found} bytes a cell in {box.group!r} layer {layer}, but the model has {box.cell_bytes}",
+            "list every buffer of the layer, and check the model's dtype",
+        )
+    return parts
+
+
+def _cell_spans(src_parts: list[_CellPart], dst_parts: list[_CellPart]) -> Iterator[_CellSpan]:
+    """The intersection of two cuts of one cell. It uses up both lists."""
+    while src_parts:
+        src = src_parts[0]
+        dst = dst_parts[0]
+        size = min(src.size, dst.size)
+        yield _CellSpan(src.address, dst.address, size, src.strides, dst.strides)
+        for parts in (src_parts, dst_parts):
+            part = parts.pop(0)
+            if part.size > size:
+                parts.insert(0, _CellPart(part.address + size, part.size - size, part.strides))
+
+
+def _interleaves(span: _CellSpan, first: _CellSpan) -> bool:
+    """Whether on both sides `span` starts inside the first block of `first`, which is at a lower source address."""
+    in_src_block = span.src - first.src < first.src_strides.block_stride
+    in_dst_block = 0 < span.dst - first.dst < first.dst_strides.block_stride
+    return in_src_block and in_dst_block
 
 
 @functools.lru_cache(maxsize=256)
-def _bundles(src: Memory, dst: Memory, box: tuple[str, tuple[int, ...], range, int]) -> dict[tuple[_Span, ...], Ints]:
-    """Each distinct bundle, with the (source, destination) addresses at which it occurs."""
-    spans = []
-    for ours, theirs in zip(_cells("src_memory", src, box), _cells("dst_memory", dst, box), strict=True):
-        while ours:
-            size = min(ours[0][1], theirs[0][1])
-            spans.append(_Span(ours[0][0], theirs[0][0], size, ours[0][2], theirs[0][2]))
-            for pieces in (ours, theirs):
-                address, left, grid = pieces.pop(0)
-                if left > size:
-                    pieces.insert(0, (address + size, left - size, grid))
-    bundles: list[list[_Span]] = []
+def _bases_by_shape(src: Memory, dst: Memory, box: _LegBox) -> dict[tuple[_CellSpan, ...], Ints]:
+    """The spans of each distinct bundle, counted from its first, and the addresses at which it occurs."""
+    spans: list[_CellSpan] = []
+    for layer in box.layers:
+        spans += _cell_spans(_cell_parts("src_memory", src, box, layer), _cell_parts("dst_memory", dst, box, layer))
+    bundles: list[list[_CellSpan]] = []
     for span in sorted(spans):
-        first = bundles[-1][0] if bundles else None
-        if (
-            first
-            and span.src - first.src < first.src_grid.block_stride
-            and 0 < span.dst - first.dst < first.dst_grid.block_stride
-        ):
+        if bundles and _interleaves(span, first=bundles[-1][0]):
             bundles[-1].append(span)
         else:
             bundles.append([span])
-    places = defaultdict(list)
+    bases = defaultdict(list)
     for bundle in bundles:
-        src_base, dst_base = bundle[0][:2]
-        shape = tuple(span._replace(src=span.src - src_base, dst=span.dst - dst_base) for span in bundle)
-        places[shape].append((src_base, dst_base))
-    return {shape: np.array(bases).T for shape, bases in places.items()}
+        first = bundle[0]
+        shape = tuple(span._replace(src=span.src - first.src, dst=span.dst - first.dst) for span in bundle)
+        bases[shape].append((first.src, first.dst))
+    return {shape: np.array(addresses).T for shape, addresses in bases.items()}
 
 
-def _offsets(side: str, slots: Ints, grid: _Grid) -> Ints:
-    blocks = slots // grid.block_size
-    if blocks.min() < 0 or blocks.max() >= grid.blocks:
+def _offsets(side: str, slots: Ints, strides: _Strides) -> Ints:
+    blocks = slots // strides.block_size
+    if blocks.min() < 0 or blocks.max() >= strides.blocks:
         raise PlanError(
             f"the leg reaches block {blocks.min() if blocks.min() < 0 else blocks.max()} of {side}, which has "
-            f"{grid.blocks} blocks of {grid.block_size} tokens",
+            f"{strides.blocks} blocks of {strides.block_size} tokens",
             "use block ids that the cache has",
         )
-    return blocks * grid.block_stride + (slots - blocks * grid.block_size) * grid.token_stride
+    return blocks * strides.block_stride + (slots - blocks * strides.block_size) * strides.token_stride
 
 
-def _pieces(leg: Leg, size: int, src: _Grid, dst: _Grid) -> Ints:
+def _pieces(leg: Leg, size: int, src: _Strides, dst: _Strides) -> Ints:
     """The byte ranges of one span. Heads, then tokens, fold into a piece while both sides keep them adjacent."""
     runs = cut(cut(np.array([leg.src_slots, leg.dst_slots, leg.lengths]), SRC, src.block_size), DST, dst.block_size)
     heads = len(leg.heads)
     if src.head_stride == dst.head_stride == size:
-        heads, size = 1, size * heads
-    by_token = not src.token_stride == dst.token_stride == size
-    _limit(heads * (leg.tokens if by_token else runs.shape[1]))
+        size *= heads
+        heads = 1
+    tokens_are_adjacent = src.token_stride == dst.token_stride == size
+    _limit(heads * (runs.shape[1] if tokens_are_adjacent else leg.tokens))
     pieces = np.array(
         [_offsets("src_memory", runs[SRC], src), _offsets("dst_memory", runs[DST], dst), runs[LENGTH] * size]
     )
-    if by_token:
+    if not tokens_are_adjacent:
         parents, nth = spread(runs[LENGTH])
         pieces = pieces[:, parents] + np.outer((src.token_stride, dst.token_stride, 0), nth)
         pieces[LENGTH] = size
-    steps = np.outer((src.head_stride, dst.head_stride, 0), np.arange(heads))
-    return (pieces[:, None, :] + steps[:, :, None]).reshape(3, -1)  # type: ignore[no-any-return]
+    head_shifts = np.outer((src.head_stride, dst.head_stride, 0), np.arange(heads))
+    return (pieces[:, None, :] + head_shifts[:, :, None]).reshape(3, -1)  # type: ignore[no-any-return]
 
 
 def _limit(count: int) -> int:
@@ -190,39 +228,49 @@ def _limit(count: int) -> int:
     return count
 
 
-def _patterns(leg: Leg, src: Memory, dst: Memory) -> list[tuple[Ints, Ints]]:
-    """(coalesced pieces, the addresses to shift them to) for each distinct bundle."""
-    box = instance("leg", leg, Leg).group, leg.layers, leg.heads, leg.cell_bytes
-    pieces = functools.cache(functools.partial(_pieces, leg))
-    patterns = []
-    for shape, bases in _bundles(instance("src_memory", src, Memory), instance("dst_memory", dst, Memory), box).items():
-        every = np.hstack([pieces(*span[2:]) + np.array([[span.src], [span.dst], [0]]) for span in shape])
-        patterns.append((coalesce(every.take(np.argsort(every[SRC]), axis=1)), bases))
-    return patterns
+def _bundles(leg: Leg, src: Memory, dst: Memory) -> list[_Bundle]:
+    instance("leg", leg, Leg)
+    instance("src_memory", src, Memory)
+    instance("dst_memory", dst, Memory)
+    pieces_of = functools.cache(functools.partial(_pieces, leg))
+    bundles = []
+    for shape, bases in _bases_by_shape(src, dst, _LegBox(leg.group, leg.layers, leg.heads, leg.cell_bytes)).items():
+        by_span = [
+            pieces_of(span.size, span.src_strides, span.dst_strides) + np.array([[span.src], [span.dst], [0]])
+            for span in shape
+        ]
+        pieces = np.hstack(by_span)
+        bundles.append(_Bundle(coalesce(pieces.take(np.argsort(pieces[SRC]), axis=1)), bases))
+    return bundles
 
 
-def _count(patterns: list[tuple[Ints, Ints]]) -> int:
-    return sum(pieces.shape[1] * bases.shape[1] for pieces, bases in patterns)
+def _count(bundles: list[_Bundle]) -> int:
+    return sum(bundle.descriptors for bundle in bundles)
 
 
-def _expand(patterns: list[tuple[Ints, Ints]]) -> Descriptors:
-    out, done = np.empty((3, _limit(_count(patterns))), np.int64), 0
-    for pieces, bases in patterns:
-        count = _count([(pieces, bases)])
-        for row, shifts in enumerate((*bases, np.zeros_like(bases[0]))):
-            np.add(shifts[:, None], pieces[row], out=out[row, done : done + count].reshape(len(shifts), -1))
-        done += count
-    return Descriptors(*map(sealed, out))
+def _expand(bundles: list[_Bundle]) -> Descriptors:
+    """Each bundle's pieces at each of its addresses, written straight into the result."""
+    result = np.empty((3, _limit(_count(bundles))), np.int64)
+    done = 0
+    for bundle in bundles:
+        pieces, bases = bundle
+        stop = done + bundle.descriptors
+        src, dst, lengths = (row[done:stop].reshape(-1, pieces.shape[1]) for row in result)
+        np.add(bases[SRC][:, None], pieces[SRC], out=src)
+        np.add(bases[DST][:, None], pieces[DST], out=dst)
+        lengths[:] = pieces[LENGTH]
+        done = stop
+    return Descriptors(*map(sealed, result))
 
 
 def plan_descriptors(leg: Leg, src_memory: Memory, dst_memory: Memory) -> Descriptors:
     """The coalesced byte ranges of `leg`, checked against the bounds of both ranks' buffers."""
-    return _expand(_patterns(leg, src_memory, dst_memory))
+    return _expand(_bundles(leg, src_memory, dst_memory))
 
 
 def count_descriptors(leg: Leg, src_memory: Memory, dst_memory: Memory) -> int:
     """`len(plan_descriptors(...))` without building them."""
-    return _count(_patterns(leg, src_memory, dst_memory))
+    return _count(_bundles(leg, src_memory, dst_memory))
 
 
 def is_worth_copying_in_place(leg: Leg, count: int, min_piece: int) -> bool:
@@ -239,8 +287,8 @@ def plan_copy(
     staging_bytes: int = 4 * 2**20,
 ) -> Descriptors | Staged:
     """Descriptors if they average `min_piece` bytes or more, or else packs of at most `staging_bytes`."""
-    patterns = _patterns(leg, src_memory, dst_memory)
+    bundles = _bundles(leg, src_memory, dst_memory)
     staging_bytes = whole("staging_bytes", staging_bytes, leg.cell_bytes)
-    if is_worth_copying_in_place(leg, _count(patterns), whole("min_piece", min_piece)):
-        return _expand(patterns)
+    if is_worth_copying_in_place(leg, _count(bundles), whole("min_piece", min_piece)):
+        return _expand(bundles)
     return Staged(leg.split(staging_bytes))

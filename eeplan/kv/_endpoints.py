@@ -1,10 +1,9 @@
 """Where each rank listens, and how long a transfer may take."""
 
-import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from eeplan._values import MAX_RANKS, instance, items, nearest, whole
+from eeplan._values import MAX_RANKS, brief, instance, items, nearest, whole
 from eeplan.errors import PlanError
 from eeplan.layout import Layout
 
@@ -18,6 +17,14 @@ class Endpoint(NamedTuple):
 
 def _machine(host: str) -> str:
     return "127.0.0.1" if host.lower() == "localhost" else host.lower()
+
+
+def _first_free_run(start: int, count: int, used_ports: Iterable[int]) -> int:
+    """The lowest port, from `start` on, that begins `count` free ones."""
+    for used in sorted(used_ports):
+        if start <= used < start + count:
+            start = used + 1
+    return start
 
 
 def plan_endpoints(
@@ -36,9 +43,7 @@ def plan_endpoints(
     ranks = instance("layout", layout, Layout).ranks
     names = (hosts,) if isinstance(hosts, str) else items("hosts", hosts, MAX_RANKS)
     if not names or not all(isinstance(name, str) and name.strip() for name in names):
-        raise PlanError(
-            f"hosts={reprlib.repr(hosts)} lacks a name", "give a name or an address for each host", field="hosts"
-        )
+        raise PlanError(f"hosts={brief(hosts)} lacks a name", "give a name or an address for each host", field="hosts")
     if ranks % len(names):
         fits = nearest(len(names), (n for n in range(1, ranks + 1) if ranks % n == 0))
         raise PlanError(f"{len(names)} hosts cannot share {ranks} ranks evenly", f"use {fits} hosts")
@@ -49,14 +54,12 @@ def plan_endpoints(
         busy = {(_machine(host), whole("taken", number)) for host, number in taken}
     except (TypeError, ValueError, AttributeError):
         raise PlanError(
-            f"taken={reprlib.repr(taken)} is not a list of (host, port)", "pass endpoints", field="taken"
+            f"taken={brief(taken)} is not a list of (host, port)", "pass endpoints", field="taken"
         ) from None
     for rank, (host, number) in enumerate(endpoints):
         if (_machine(host), number) in busy:
             machines = set(map(_machine, names))
-            free = port + offset
-            for used in sorted(used for machine, used in busy if machine in machines):
-                free = used + 1 if free <= used < free + ranks else free
+            free = _first_free_run(port + offset, ranks, [used for machine, used in busy if machine in machines])
             cure = f"use port={free - offset}" if free + ranks - 1 <= _LAST_PORT else "use a lower port"
             raise PlanError(f"port={port} puts rank {rank} on {host}:{number}, which is taken", cure, field="port")
     return endpoints
@@ -69,9 +72,7 @@ def transfer_timeout_ms(settings: Mapping[str, str]) -> int:
     4.096 us * 2 ** `HCCL_RDMA_TIMEOUT`, and 3 s are added.
     """
     if not isinstance(settings, Mapping):
-        raise PlanError(
-            f"settings={reprlib.repr(settings)} is not a mapping", "pass os.environ or a dict", field="settings"
-        )
+        raise PlanError(f"settings={brief(settings)} is not a mapping", "pass os.environ or a dict", field="settings")
 
     def setting(name: str, default: int, high: int) -> int:
         text = str(settings.get(name, "")).strip() or str(default)

@@ -1,13 +1,12 @@
 """What one rank holds, and whether a leg lies inside it."""
 
 import functools
-import reprlib
-from collections.abc import Iterable
+from collections.abc import Iterator
 from typing import Any, Literal
 
 import attrs
 
-from eeplan._values import of_type, one_of, whole
+from eeplan._values import brief, of_type, one_of, whole
 from eeplan.errors import PlanError
 from eeplan.kv._leg import Leg
 from eeplan.kv._memory import Memory
@@ -76,11 +75,18 @@ def difference(name: str, left: Any, right: Any) -> tuple[str, str, str] | None:
     """The innermost field in which two values first differ, and what each has there. None if they are equal."""
     if left is right or left == right:
         return None
-    inner: Iterable[tuple[str, Any, Any]] = ()
+    for suffix, left_part, right_part in _paired_parts(left, right):
+        if found := difference(name + suffix, left_part, right_part):
+            return found
+    return name, brief(left), brief(right)
+
+
+def _paired_parts(left: Any, right: Any) -> Iterator[tuple[str, Any, Any]]:
+    """The fields or items of two values of one shape, each with the way to write it after the value's name."""
     if type(left) is type(right) and attrs.has(type(left)):
-        fields = (field.name for field in attrs.fields(type(left)) if field.eq)
-        inner = ((f"{name}.{field}", getattr(left, field), getattr(right, field)) for field in fields)
+        for field in attrs.fields(type(left)):
+            if field.eq:
+                yield f".{field.name}", getattr(left, field.name), getattr(right, field.name)
     elif type(left) is type(right) is tuple and len(left) == len(right):
-        inner = ((f"{name}[{n}]", *pair) for n, pair in enumerate(zip(left, right, strict=True)))
-    found = next(filter(None, (difference(*each) for each in inner)), None)
-    return found or (name, reprlib.repr(left), reprlib.repr(right))
+        for index, (left_item, right_item) in enumerate(zip(left, right, strict=True)):
+            yield f"[{index}]", left_item, right_item

@@ -1,13 +1,12 @@
 """A leg: what one rank sends to one other, in one cache group."""
 
 import hashlib
-import math
 
 import attrs
 import numpy as np
 
 from eeplan._values import Ints, Value, array_field, whole
-from eeplan.kv._runs import coalesce, cut
+from eeplan.kv._runs import cut
 from eeplan.views import format_ranges
 
 
@@ -55,37 +54,37 @@ class Leg(Value):
         tokens = min(cells // heads, self.tokens)
         layers = cells // heads // tokens if tokens == self.tokens else 1
         slices = self._slices(tokens)
-        return tuple(
-            Leg(self.src, self.dst, self.group, self.layers[a : a + layers], self.heads[b : b + heads], *rest)
-            for a in range(0, len(self.layers), layers)
-            for b in range(0, len(self.heads), heads)
-            for rest in ((self.cell_bytes, src, dst, lengths) for src, dst, lengths in slices)
-        )
+        legs = []
+        for first_layer in range(0, len(self.layers), layers):
+            for first_head in range(0, len(self.heads), heads):
+                for src_slots, dst_slots, lengths in slices:
+                    leg = Leg(
+                        src=self.src,
+                        dst=self.dst,
+                        group=self.group,
+                        layers=self.layers[first_layer : first_layer + layers],
+                        heads=self.heads[first_head : first_head + heads],
+                        cell_bytes=self.cell_bytes,
+                        src_slots=src_slots,
+                        dst_slots=dst_slots,
+                        lengths=lengths,
+                    )
+                    legs.append(leg)
+        return tuple(legs)
 
-    def _slices(self, tokens: int) -> list[tuple[Ints, ...]]:
+    def _slices(self, tokens: int) -> list[tuple[Ints, Ints, Ints]]:
         """The runs, `tokens` or fewer at a time. A run is cut only if it is longer than that."""
         if tokens == self.tokens:
             return [(self.src_slots, self.dst_slots, self.lengths)]
-        runs = cut(np.array([self.src_slots, self.dst_slots, np.zeros_like(self.lengths), self.lengths]), 2, tokens)
-        ends, slices, first = np.cumsum(runs[-1]), [], 0
+        offsets_in_run = np.zeros_like(self.lengths)
+        runs = np.array([offsets_in_run, self.src_slots, self.dst_slots, self.lengths])
+        _, src_slots, dst_slots, lengths = cut(runs, row=0, size=tokens)
+        ends = np.cumsum(lengths)
+        slices = []
+        first = 0
         while first < len(ends):
-            stop = int(np.searchsorted(ends, ends[first] - runs[-1, first] + tokens, "right"))
-            slices.append(tuple(runs[row, first:stop] for row in (0, 1, -1)))
+            tokens_before = ends[first] - lengths[first]
+            stop = int(np.searchsorted(ends, tokens_before + tokens, "right"))
+            slices.append((src_slots[first:stop], dst_slots[first:stop], lengths[first:stop]))
             first = stop
         return slices
-
-
-def strips(slots: Ints, lengths: Ints, block_size: int) -> list[tuple[int, Ints]]:
-    """One side of a leg, in order, as a few strips that are each one gather: (slots a row, row numbers).
-
-    Row `n` of `size` slots starts at slot `n * size`, and `size` divides `block_size`. A ragged first or last
-    block gets a strip of its own, so that the rest keep long rows.
-    """
-    runs = cut(coalesce(np.array([slots, lengths])), 0, block_size)
-    even = not (runs % runs[1, 0]).any() and block_size % runs[1, 0] == 0 and runs[1, 0] == runs[1].max()
-    found = []
-    for part in [runs] if even else [runs[:, :1], runs[:, 1:-1], runs[:, 1:][:, -1:]]:
-        if part.size:
-            size = math.gcd(block_size, int(np.gcd.reduce(part, axis=None)))
-            found.append((size, cut(part, 0, size)[0] // size))
-    return found

@@ -39,7 +39,7 @@ class Buffer:
             (self.head_stride, self.heads),
         )
         span = self.size
-        for stride, length in sorted(axis for axis in axes if axis[1] > 1):
+        for stride, length in sorted((stride, length) for stride, length in axes if length > 1):
             if stride < span:
                 raise PlanError(
                     f"layer {self.layer}: a stride of {stride} bytes makes cells overlap, as in an expanded view",
@@ -86,7 +86,9 @@ class Memory(Value):
     def dense(cls, model: Model, layout: Layout, rank: int, blocks: int) -> "Memory":
         """A [block, token, head] array for each part of each layer, end to end: for estimates and tests."""
         rank = whole("rank", rank, 0, instance("layout", layout, Layout).ranks - 1)
-        blocks, buffers, address = whole("blocks", blocks, 1), [], 0
+        blocks = whole("blocks", blocks, 1)
+        buffers = []
+        address = 0
         for name, shards in layout.shards(model).items():
             layers, heads, share = shards[rank]
             for layer in layers:

@@ -2,16 +2,12 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
 
 import attrs
 
 from eeplan._values import instance, items, whole, within
 from eeplan.errors import PlanError
 from eeplan.views import Drawn, Record, format_bytes
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 HCCL_REGIONS = 256  # the most that a process may register
 
@@ -44,15 +40,19 @@ class Extent:
             raise PlanError(
                 f"shape={shape} and strides={strides} differ in length", "give a stride for each axis", field="shape"
             )
-        last, elements = 0, 1
+        last = 0
+        elements = 1
         for length, stride in zip(shape, strides, strict=True):
             last += (whole("shape", length) - 1) * whole("strides", stride)
             elements *= length
-        return cls(storage, start, (last + 1) * item_size if elements else 0, logical_size=elements * item_size)
+        size = (last + 1) * item_size if elements else 0
+        return cls(storage, start, size, logical_size=elements * item_size)
 
 
 @attrs.frozen
 class Region:
+    """`size` bytes from the address `start`, to be registered as one."""
+
     start: int
     size: int
 
@@ -72,12 +72,6 @@ class Regions(Drawn):
     def records(self) -> list[Record]:
         return [{"start": region.start, "bytes": region.size} for region in self.regions]
 
-    def figure(self) -> "Figure":
-        """The regions on an address line."""
-        from eeplan.kv._picture import of_regions
-
-        return of_regions(self)
-
     def _headline(self) -> str:
         return (
             f"{len(self.regions)} regions of {format_bytes(self.total_bytes)} "
@@ -87,6 +81,8 @@ class Regions(Drawn):
 
 @attrs.define
 class _Island:
+    """Addresses that extents cover without a gap."""
+
     start: int
     stop: int
     storages: set[int]
@@ -112,30 +108,46 @@ def plan_regions(
     close until the limit is met, which costs the fewest extra bytes. Separate storages never merge.
     `alignment` rounds each region outward.
     """
-    merge_gap, alignment = whole("merge_gap", merge_gap), whole("alignment", alignment, 1)
+    merge_gap = whole("merge_gap", merge_gap)
+    alignment = whole("alignment", alignment, 1)
     used = [extent for extent in items("extents", extents, 2**20) if instance("extents", extent, Extent).size]
+    logical_bytes = sum(extent.logical_size for extent in used)
     islands = _islands(used)
     limit = len(islands) if max_regions is None else whole("max_regions", max_regions, 1)
-    starts = [island.start - island.start % alignment for island in islands]
-    stops = [align_up(island.stop, alignment) for island in islands]
-    gaps = []
-    for n in range(1, len(islands)):
-        if islands[n - 1].storages & islands[n].storages:
-            gaps.append((starts[n] - stops[n - 1], n))
-        elif starts[n] < stops[n - 1]:
-            raise PlanError(
-                f"alignment={alignment} makes two storages overlap at {starts[n]:#x}",
-                "allocate each at that alignment, or use a smaller one",
-                field="alignment",
-            )
-    if (fewest := len(islands) - len(gaps)) > limit:
+    for island in islands:
+        island.start -= island.start % alignment
+        island.stop = align_up(island.stop, alignment)
+
+    gaps = _closable_gaps(islands, alignment)
+    fewest = len(islands) - len(gaps)
+    if fewest > limit:
         raise PlanError(
-            f"{len(used)} tensors of {format_bytes(sum(e.logical_size for e in used))} need {fewest} regions, one "
+            f"{len(used)} tensors of {format_bytes(logical_bytes)} need {fewest} regions, one "
             f"for each separate allocation, but max_regions={limit}",
             f"allocate several tensors, such as a layer's K and V, as views of one storage until {fewest - limit} "
             "fewer allocations remain",
         )
-    closed = {n for order, (gap, n) in enumerate(sorted(gaps)) if gap <= merge_gap or order < len(islands) - limit}
-    firsts = [n for n in range(len(islands) + 1) if n not in closed]
-    regions = tuple(Region(starts[a], stops[b - 1] - starts[a]) for a, b in itertools.pairwise(firsts))
-    return Regions(regions, len(used), sum(extent.logical_size for extent in used))
+    too_many = max(0, len(islands) - limit)
+    merged = set(sorted(gaps, key=gaps.__getitem__)[:too_many])
+    merged.update(number for number, gap in gaps.items() if gap <= merge_gap)
+
+    regions: list[Region] = []
+    for number, island in enumerate(islands):
+        start = regions.pop().start if number in merged else island.start
+        regions.append(Region(start, island.stop - start))
+    return Regions(tuple(regions), len(used), logical_bytes)
+
+
+def _closable_gaps(islands: list[_Island], alignment: int) -> dict[int, int]:
+    """The bytes before each island that shares a storage with the one before it, by the island's number."""
+    gaps = {}
+    for number, (before, island) in enumerate(itertools.pairwise(islands), 1):
+        if before.storages & island.storages:
+            gaps[number] = island.start - before.stop
+        elif island.start < before.stop:
+            raise PlanError(
+                f"alignment={alignment} makes two storages overlap at {island.start:#x}",
+                "allocate each at that alignment, or use a smaller one",
+                field="alignment",
+            )
+    return gaps

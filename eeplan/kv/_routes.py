@@ -1,13 +1,11 @@
 """Routes: everything about a transfer that depends only on the model and the two layouts."""
 
 import hashlib
-import reprlib
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 import attrs
 
-from eeplan._values import Value, instance, items, whole
+from eeplan._values import Value, brief, instance, items, whole
 from eeplan.errors import PlanError
 from eeplan.kv import _tables
 from eeplan.kv._flow import Flow
@@ -17,9 +15,6 @@ from eeplan.layout import Layout, Shard
 from eeplan.model import Model
 from eeplan.model._model import MAX_LAYERS
 from eeplan.views import Drawn, Record, format_ranges
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 MAX_TOKENS = 100_000_000
 
@@ -34,14 +29,12 @@ def _key(request_key: int | str) -> int:
 def _span(name: str, tokens: range) -> range:
     if type(tokens) is not range or tokens.step != 1 or not 0 <= tokens.start <= tokens.stop:
         raise PlanError(
-            f"{name}={reprlib.repr(tokens)} is not a run of token positions",
+            f"{name}={brief(tokens)} is not a run of token positions",
             "pass range(start, stop) with 0 <= start <= stop, such as range(5000)",
             field=name,
         )
     if tokens.stop > MAX_TOKENS:
-        raise PlanError(
-            f"{name}={reprlib.repr(tokens)} is past the limit", f"use {MAX_TOKENS:,} tokens or fewer", field=name
-        )
+        raise PlanError(f"{name}={brief(tokens)} is past the limit", f"use {MAX_TOKENS:,} tokens or fewer", field=name)
     return tokens
 
 
@@ -57,27 +50,36 @@ class Routes(Value, Drawn):
 
     def __attrs_post_init__(self) -> None:
         model = instance("model", self.model, Model)
-        end = model.layers + model.draft_layers * instance("draft", self.draft, bool)
-        if self.draft and not model.draft_layers:
+        if instance("draft", self.draft, bool) and not model.draft_layers:
             raise PlanError(
                 f"draft=True, but {model.name} has no draft layers",
                 "use draft=False or Model.with_draft",
                 field="draft",
             )
-        sides = []
-        for name, layout in (("prefill", self.prefill), ("decode", self.decode)):
-            if instance(name, layout, Layout).convention == "sglang" and layout.dcp > 1 and self.draft:
-                raise PlanError(f"{name}: SGLang keeps draft layers outside dcp", "plan them as a model of their own")
-            try:
-                sides.append(layout.shards(model))
-            except PlanError as error:
-                raise error if model.unmodelled else error.within(name) from None
+        sources = self._shards("prefill", self.prefill)
+        targets = self._shards("decode", self.decode)
+        end = self._layer_count
         wirings = [
-            Wiring(group, *(_up_to(end, side[group.name]) for side in sides))
+            Wiring(group, _up_to(end, sources[group.name]), _up_to(end, targets[group.name]))
             for group in model.groups
             if group.layers[0] < end
         ]
         object.__setattr__(self, "_wirings", tuple(wirings))
+
+    @property
+    def _layer_count(self) -> int:
+        """Draft layers are numbered after the model's own."""
+        return self.model.layers + self.model.draft_layers if self.draft else self.model.layers
+
+    def _shards(self, side: str, layout: Layout) -> dict[str, tuple[Shard, ...]]:
+        if instance(side, layout, Layout).convention == "sglang" and layout.dcp > 1 and self.draft:
+            raise PlanError(f"{side}: SGLang keeps draft layers outside dcp", "plan them as a model of their own")
+        try:
+            return layout.shards(self.model)
+        except PlanError as error:
+            if self.model.unmodelled:  # That is no fault of this side.
+                raise
+            raise error.within(side) from None
 
     def bind(
         self,
@@ -122,7 +124,7 @@ class Routes(Value, Drawn):
             )
         chosen = None
         if layers is not None:
-            last = self.model.layers + self.model.draft_layers * self.draft - 1
+            last = self._layer_count - 1
             chosen = frozenset(whole("layers", n, 0, last) for n in items("layers", layers, MAX_LAYERS))
         groups = [(wiring, wiring.group.positions(tokens, request)) for wiring in self._wirings]
         return Flow(tokens, request, _key(key), chosen, groups)
@@ -147,14 +149,9 @@ class Routes(Value, Drawn):
             if layers
         ]
 
-    def figure(self) -> "Figure":
-        """Who holds what, and who would send how much to whom for a sample prompt."""
-        from eeplan.kv._picture import of_routes
-
-        return of_routes(self)
-
     def _headline(self) -> str:
-        return f"{self.model.name}{' with draft layers' * self.draft}: {self.prefill} -> {self.decode}"
+        what = f"{self.model.name} with draft layers" if self.draft else self.model.name
+        return f"{what}: {self.prefill} -> {self.decode}"
 
     def __repr__(self) -> str:
         return f"<Routes of {self._headline()}>"

@@ -13,11 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from eeplan._values import Ints
-from eeplan.kv._leg import Leg, strips
+from eeplan.kv._leg import Leg
 from eeplan.kv._memory import Memory
+from eeplan.kv._runs import coalesce, cut
 
 
-class Table(NamedTuple):
+class RowTable(NamedTuple):
     """Rows that start at `starts[buffer, row]`. A row is runs of `size` bytes, on axes with `shape` and `strides`."""
 
     starts: Ints
@@ -64,15 +65,15 @@ class Table(NamedTuple):
         within_row = functools.reduce(np.add.outer, [*axes, np.arange(0, self.size, width)])
         return (self.starts.ravel() - self.first) // width, within_row.ravel() // width
 
-    def shifted(self, by: int) -> "Table":
+    def shifted(self, by: int) -> "RowTable":
         return self._replace(starts=self.starts + by)
 
 
 class Rows(NamedTuple):
     """One indexed copy. `pack` counts from the start of the pack."""
 
-    cache: Table
-    pack: Table
+    cache: RowTable
+    pack: RowTable
 
     def of_buffers(self, which: Any) -> "Rows":
         return Rows(*(table._replace(starts=table.starts[which]) for table in self))
@@ -91,14 +92,14 @@ class _Geometry(NamedTuple):
     run_stride: int = 0
 
 
-class _Piece(NamedTuple):
+class _BufferPart(NamedTuple):
     geometry: _Geometry
     address: int
     part_start: int
     offset: int  # within the part
 
 
-class _Axis(NamedTuple):
+class _RowAxis(NamedTuple):
     length: int
     cache_stride: int
     pack_stride: int
@@ -126,9 +127,9 @@ def plan_rows(leg: Leg, slots: Ints, memory: Memory, parts: tuple[int, ...]) -> 
             in_buffer = blocks * geometry.block_stride + first_tokens * geometry.token_stride
             in_part = np.arange(len(numbers)) * (tokens * packed_token)
             axes = [
-                _Axis(tokens, geometry.token_stride, packed_token),
-                _Axis(heads, geometry.head_stride, geometry.part_bytes),
-                _Axis(geometry.runs, geometry.run_stride, geometry.size),
+                _RowAxis(tokens, geometry.token_stride, packed_token),
+                _RowAxis(heads, geometry.head_stride, geometry.part_bytes),
+                _RowAxis(geometry.runs, geometry.run_stride, geometry.size),
             ]
             starts = np.add.outer(places.addresses, in_buffer), np.add.outer(packed, in_part)
             copies.append(_rows(*starts, axes, geometry.size))
@@ -136,14 +137,14 @@ def plan_rows(leg: Leg, slots: Ints, memory: Memory, parts: tuple[int, ...]) -> 
     return copies
 
 
-def _rows(in_cache: Ints, in_pack: Ints, axes: list[_Axis], size: int) -> Rows:
+def _rows(in_cache: Ints, in_pack: Ints, axes: list[_RowAxis], size: int) -> Rows:
     """Inner axes fold into the run while cache and pack both keep them adjacent."""
     axes = [axis for axis in axes if axis.length > 1]
     while axes and axes[-1].cache_stride == axes[-1].pack_stride == size:
         size *= axes.pop().length
     shape = tuple(axis.length for axis in axes)
-    cache = Table(in_cache, shape, tuple(axis.cache_stride for axis in axes), size)
-    return Rows(cache, Table(in_pack, shape, tuple(axis.pack_stride for axis in axes), size))
+    cache = RowTable(in_cache, shape, tuple(axis.cache_stride for axis in axes), size)
+    return Rows(cache, RowTable(in_pack, shape, tuple(axis.pack_stride for axis in axes), size))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -157,7 +158,7 @@ def _families(
     return {geometry: _Places(*np.array(places, np.int64).T) for geometry, places in found.items()}
 
 
-def _pieces(memory: Memory, group: str, layer: int, first_head: int, parts: tuple[int, ...]) -> Iterator[_Piece]:
+def _pieces(memory: Memory, group: str, layer: int, first_head: int, parts: tuple[int, ...]) -> Iterator[_BufferPart]:
     """A layer's buffers, cut at the borders of the parts."""
     buffer_start = 0
     for buffer in memory._by_layer[group, layer]:
@@ -169,14 +170,14 @@ def _pieces(memory: Memory, group: str, layer: int, first_head: int, parts: tupl
             stop = min(buffer_start + buffer.size, part_start + part_bytes)
             if start < stop:
                 geometry = _Geometry(buffer.block_size, *strides, stop - start, part_bytes)
-                yield _Piece(geometry, address + start - buffer_start, part_start, start - part_start)
+                yield _BufferPart(geometry, address + start - buffer_start, part_start, start - part_start)
             part_start += part_bytes
         buffer_start += buffer.size
 
 
-def _merged(pieces: Iterable[_Piece]) -> list[_Piece]:
+def _merged(pieces: Iterable[_BufferPart]) -> list[_BufferPart]:
     """Like pieces of one part at even distances, as of keys that are stored in columns, become the runs of one."""
-    merged: list[_Piece] = []
+    merged: list[_BufferPart] = []
     for piece in pieces:
         if merged and merged[-1].part_start == piece.part_start:
             last = merged[-1].geometry
@@ -192,4 +193,24 @@ def _merged(pieces: Iterable[_Piece]) -> list[_Piece]:
 
 @functools.lru_cache(maxsize=32)  # The packs of a leg mostly differ in their layers alone.
 def _strips(slots: bytes, lengths: bytes, block_size: int) -> list[tuple[int, Ints]]:
-    return strips(np.frombuffer(slots, np.int64), np.frombuffer(lengths, np.int64), block_size)
+    """One side of a leg, in order, as a few strips that are each one gather: (slots a row, row numbers).
+
+    Row `n` of `size` slots starts at slot `n * size`, and `size` divides `block_size`. A ragged first or last
+    block gets a strip of its own, so that the rest keep long rows.
+    """
+    runs = np.array([np.frombuffer(slots, np.int64), np.frombuffer(lengths, np.int64)])
+    runs = cut(coalesce(runs), row=0, size=block_size)
+    _, run_lengths = runs
+    longest = run_lengths.max()
+    are_all_whole_rows = block_size % longest == 0 and not (runs % longest).any()
+    if are_all_whole_rows or len(run_lengths) == 1:
+        parts = [runs]
+    else:
+        parts = [runs[:, :1], runs[:, 1:-1], runs[:, -1:]]
+    strips = []
+    for part in parts:
+        if part.size:
+            size = math.gcd(block_size, int(np.gcd.reduce(part, axis=None)))
+            row_starts, _ = cut(part, row=0, size=size)
+            strips.append((size, row_starts // size))
+    return strips

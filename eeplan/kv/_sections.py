@@ -19,7 +19,7 @@ from eeplan.kv._memory import Buffer, Memory
 from eeplan.kv._rows import Rows, plan_rows
 from eeplan.kv._runs import DST, LENGTH, SRC, cut
 
-_MOST_BUFFERS_IN_PLACE = 16  # in a layer. A cell in more pieces, as with keys stored as columns, is mere crumbs.
+_MOST_BUFFERS_IN_PLACE = 16  # in a layer. A cell in more pieces, as with keys stored as columns, is always staged.
 
 
 class Section(NamedTuple):
@@ -53,7 +53,7 @@ class Section(NamedTuple):
         return plan_rows(self.leg, self.leg.dst_slots, self.dst, self.parts)
 
 
-class _Piece(NamedTuple):
+class _PagePiece(NamedTuple):
     """Where the `number`th buffer of a cell lies in a span."""
 
     number: int
@@ -63,18 +63,18 @@ class _Piece(NamedTuple):
     head_stride: int
 
 
-class _Span(NamedTuple):
+class _PageSpan(NamedTuple):
     """Bytes of block 0 that `pieces` fill without a gap, as one cell of a block of one token."""
 
     buffer: Buffer
-    pieces: tuple[_Piece, ...]
+    pieces: tuple[_PagePiece, ...]
 
 
-class _Pages(NamedTuple):
+class _PageLayout(NamedTuple):
     """One side's pages. Two sides are alike if their `block_size` and `pieces` are equal."""
 
     block_size: int
-    pieces: tuple[tuple[tuple[_Piece, ...], ...], ...]  # by layer, then by span
+    pieces: tuple[tuple[tuple[_PagePiece, ...], ...], ...]  # by layer, then by span
     parts: tuple[int, ...]
     memory: Memory
 
@@ -85,10 +85,11 @@ def plan_sections(leg: Leg, src: Memory, dst: Memory, parts: tuple[int, ...], ma
     unit = math.gcd(*sizes)
     runs = cut(np.array([leg.src_slots, leg.dst_slots, leg.lengths]), SRC, unit)
     is_whole = (runs[LENGTH] == unit) & (runs[DST] % unit == 0)
-    src_pages, dst_pages = (_pages(memory, leg.group, leg.layers, leg.heads) for memory in (src, dst))
+    src_pages = _pages(src, leg.group, leg.layers, leg.heads)
+    dst_pages = _pages(dst, leg.group, leg.layers, leg.heads)
     sections = []
     if is_whole.any():
-        if src_pages and dst_pages and _alike(src_pages, dst_pages) and sum(src_pages.parts) <= max_page:
+        if src_pages and dst_pages and _move_whole(src_pages, dst_pages, max_page):
             pages = _with_runs(leg, runs[:, is_whole] // unit)
             pages = attrs.evolve(pages, heads=range(1), cell_bytes=sum(src_pages.parts))
             sections.append(Section(pages, src_pages.memory, dst_pages.memory, src_pages.parts))
@@ -107,12 +108,13 @@ def _with_runs(leg: Leg, runs: Ints) -> Leg:
     return attrs.evolve(leg, src_slots=runs[SRC], dst_slots=runs[DST], lengths=runs[LENGTH])
 
 
-def _alike(one: _Pages, other: _Pages) -> bool:
-    return one.block_size == other.block_size and one.pieces == other.pieces
+def _move_whole(src: _PageLayout, dst: _PageLayout, max_page: int) -> bool:
+    are_alike = src.block_size == dst.block_size and src.pieces == dst.pieces
+    return are_alike and sum(src.parts) <= max_page
 
 
 @functools.lru_cache(maxsize=1024)
-def _pages(memory: Memory, group: str, layers: tuple[int, ...], heads: range) -> _Pages | None:
+def _pages(memory: Memory, group: str, layers: tuple[int, ...], heads: range) -> _PageLayout | None:
     """The pages of `heads` in `layers`, or None if they have gaps or differ in size from layer to layer."""
     buffers = [memory._by_layer.get((group, layer), []) for layer in layers]
     block_sizes = {buffer.block_size for layer in buffers for buffer in layer}
@@ -121,10 +123,10 @@ def _pages(memory: Memory, group: str, layers: tuple[int, ...], heads: range) ->
     if len(block_sizes) != 1 or len(parts) != 1 or not spans[0]:
         return None
     pieces = tuple(tuple(span.pieces for span in layer) for layer in spans)
-    return _Pages(block_sizes.pop(), pieces, parts.pop(), Memory(span.buffer for layer in spans for span in layer))
+    return _PageLayout(block_sizes.pop(), pieces, parts.pop(), Memory(span.buffer for layer in spans for span in layer))
 
 
-def _spans(buffers: list[Buffer], heads: range) -> list[_Span]:
+def _spans(buffers: list[Buffer], heads: range) -> list[_PageSpan]:
     """One layer's page, in the order of its cell. Empty if it has gaps."""
 
     def start(buffer: Buffer) -> int:
@@ -136,20 +138,21 @@ def _spans(buffers: list[Buffer], heads: range) -> list[_Span]:
 
     interleaved: list[list[tuple[int, Buffer]]] = []
     end = 0
-    for number, buffer in sorted(enumerate(buffers), key=lambda numbered: start(numbered[1])):
+    for number in sorted(range(len(buffers)), key=lambda number: start(buffers[number])):
+        buffer = buffers[number]
         if start(buffer) >= end:
             interleaved.append([])
         interleaved[-1].append((number, buffer))
         end = max(end, stop(buffer))
     spans = []
-    for members in sorted(interleaved, key=lambda members: members[0][0]):
-        first = members[0][1]
+    for members in sorted(interleaved):  # By the number of the buffer that comes first in memory.
+        _, first = members[0]
         size = max(stop(buffer) for _, buffer in members) - start(first)
         filled = sum(buffer.size * buffer.block_size * len(heads) for _, buffer in members)
         if filled != size or len({(buffer.blocks, buffer.block_stride) for _, buffer in members}) > 1:
             return []
         pieces = tuple(
-            _Piece(number, start(b) - start(first), b.size, b.token_stride, b.head_stride if len(heads) > 1 else 0)
+            _PagePiece(number, start(b) - start(first), b.size, b.token_stride, b.head_stride if len(heads) > 1 else 0)
             for number, b in members
         )
         cell = attrs.evolve(
@@ -162,5 +165,5 @@ def _spans(buffers: list[Buffer], heads: range) -> list[_Span]:
             token_stride=size,
             head_stride=size,
         )
-        spans.append(_Span(cell, pieces))
+        spans.append(_PageSpan(cell, pieces))
     return spans

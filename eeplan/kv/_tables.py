@@ -1,7 +1,7 @@
 """Block tables: only the entries that a chunk needs are read, checked and kept."""
 
+import contextlib
 import functools
-import reprlib
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from eeplan._values import whole
+from eeplan._values import brief, whole
 from eeplan.errors import PlanError
 from eeplan.layout import Share, table_length
 from eeplan.model import CacheGroup
@@ -32,17 +32,25 @@ class Blocks(NamedTuple):
 
 
 def _needed(share: Share, tokens: range) -> tuple[int, int]:
-    """The table entries that any rank needs for `tokens`."""
+    """The start and stop of the table entries that any rank needs for `tokens`.
+
+    In a cycle, every rank's stripe has the same local positions. So if the tokens reach a second stripe of their
+    first cycle, they need that cycle's positions from the start, and likewise at their end.
+    """
     _, ways, stripe, block_size = share
-    start, last, cycle = tokens.start, tokens.stop - 1, ways * stripe
-    low = start // cycle * stripe
-    high = last // cycle * stripe + stripe - 1
-    # The ends are tight unless a neighbouring stripe of the same cycle is in the range too.
-    if last // stripe == start // stripe or start % cycle >= cycle - stripe:
-        low += start % stripe
-    if last // stripe == start // stripe or last % cycle < stripe:
-        high -= stripe - 1 - last % stripe
-    return low // block_size, high // block_size + 1
+    cycle = ways * stripe
+    first = tokens.start
+    last = tokens.stop - 1
+    in_one_stripe = first // stripe == last // stripe
+    lowest = first // cycle * stripe
+    if in_one_stripe or first % cycle >= cycle - stripe:
+        lowest += first % stripe
+    highest = last // cycle * stripe
+    if in_one_stripe or last % cycle < stripe:
+        highest += last % stripe
+    else:
+        highest += stripe - 1
+    return lowest // block_size, highest // block_size + 1
 
 
 @functools.lru_cache(maxsize=1024)
@@ -52,32 +60,20 @@ def _packer(count: int) -> Callable[..., bytes]:
 
 
 def read(name: str, tables: Any, group: CacheGroup, share: Share, tokens: range) -> Blocks:
-    """The part of `group`'s table that `tokens` use."""
+    """The part of `group`'s table that `tokens` use. A list, as frameworks pass, takes the shortest way through."""
     if not tokens:
         return Blocks(0, b"")
     table = tables
     if type(tables) is not list and isinstance(tables, Mapping):
-        key = group.name if group.name in tables else group.follows
-        if key not in tables:
-            raise PlanError(
-                f"{name} has no table for cache group {group.name!r}, only for {list(tables)}", "add one", field=name
-            )
-        name, table = f"{name}[{key!r}]", tables[key]
-    first, stop = (0, table_length(group, share, tokens.stop)) if group.kind == "ring" else _needed(share, tokens)
-    ids: Any
-    try:
-        if type(table) is not Blocks:
-            ids = table[first:stop]
-        elif table.first != first or len(ids := table.ids) != stop - first:
-            raise PlanError(
-                f"the stored {name} does not hold entries {first} to {stop - 1}", "pass what dumps returned", field=name
-            )
-        if type(ids) is not list and isinstance(ids, str | bytes):
-            raise TypeError
-    except (TypeError, IndexError, KeyError):
-        raise PlanError(
-            f"{name}={reprlib.repr(table)} is not a block table", "pass a list of block ids", field=name
-        ) from None
+        key = _key_of(name, tables, group)
+        name = f"{name}[{key!r}]"
+        table = tables[key]
+    if group.kind == "ring":
+        first = 0
+        stop = table_length(group, share, tokens.stop)
+    else:
+        first, stop = _needed(share, tokens)
+    ids = table[first:stop] if type(table) is list else _entries(name, table, first, stop)
     if len(ids) < stop - first:
         ratio = group.tokens_per_cell
         raise PlanError(
@@ -87,18 +83,49 @@ def read(name: str, tables: Any, group: CacheGroup, share: Share, tokens: range)
             field=name,
         )
     if type(ids) is not list:
-        if type(ids) is range and 0 <= min(ids[0], ids[-1]) <= max(ids[0], ids[-1]) <= MAX_BLOCK_ID and len(ids) > 1:
-            ids = np.arange(ids.start, ids.stop, ids.step)
-        whole_numbers = isinstance(ids, np.ndarray) and ids.ndim == 1 and ids.dtype.kind in "iu"
-        if whole_numbers and 0 <= ids.min() <= ids.max() <= MAX_BLOCK_ID:
-            return Blocks(first, ids.astype(np.uint32).tobytes())
-        ids = ids.tolist() if hasattr(ids, "tolist") else ids
+        if (array := _as_valid_array(ids)) is not None:
+            return Blocks(first, array.astype(np.uint32).tobytes())
+        if hasattr(ids, "tolist"):  # A tensor, or an array with a fault to be named.
+            ids = ids.tolist()
     try:
         return Blocks(first, _packer(stop - first)(*ids))
     except (struct.error, TypeError):
         for index, block in enumerate(ids, first):
             whole(f"{name}[{index}]", block, 0, MAX_BLOCK_ID)
         raise
+
+
+def _key_of(name: str, tables: Mapping[Any, Any], group: CacheGroup) -> str | None:
+    key = group.name if group.name in tables else group.follows
+    if key not in tables:
+        raise PlanError(
+            f"{name} has no table for cache group {group.name!r}, only for {list(tables)}", "add one", field=name
+        )
+    return key
+
+
+def _entries(name: str, table: Any, first: int, stop: int) -> Any:
+    if type(table) is Blocks:
+        if table.first != first or len(table.ids) != stop - first:
+            raise PlanError(
+                f"the stored {name} does not hold entries {first} to {stop - 1}", "pass what dumps returned", field=name
+            )
+        return table.ids
+    if not isinstance(table, str | bytes):
+        with contextlib.suppress(TypeError, IndexError, KeyError):
+            return table[first:stop]
+    raise PlanError(f"{name}={brief(table)} is not a block table", "pass a list of block ids", field=name)
+
+
+def _as_valid_array(ids: Any) -> NDArray[Any] | None:
+    """`ids` if they are a range or an array, and all are block ids."""
+    if type(ids) is range and len(ids) > 1:
+        lowest, highest = sorted((ids[0], ids[-1]))
+        return np.arange(ids.start, ids.stop, ids.step) if lowest >= 0 and highest <= MAX_BLOCK_ID else None
+    are_whole_numbers = isinstance(ids, np.ndarray) and ids.ndim == 1 and ids.dtype.kind in "iu"
+    if are_whole_numbers and 0 <= ids.min() <= ids.max() <= MAX_BLOCK_ID:
+        return np.asarray(ids)
+    return None
 
 
 def unrolled(ring: Blocks, share: Share, tokens: range) -> Blocks:

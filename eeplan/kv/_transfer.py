@@ -4,14 +4,15 @@ from typing import TYPE_CHECKING
 
 import attrs
 
-from eeplan._values import Ints
-from eeplan.kv._flow import Flow
+from eeplan._values import Ints, whole
+from eeplan.errors import PlanError
+from eeplan.kv._flow import Flow, GroupEdge
 from eeplan.kv._leg import Leg
 from eeplan.kv._runs import DST, LENGTH, SRC, common
 from eeplan.kv._tables import Blocks, unrolled
-from eeplan.kv._wiring import Edge
 from eeplan.layout import Share
 from eeplan.views import Drawn, Record, format_bytes, format_ranges
+from eeplan.views._shown import picture_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -65,12 +66,24 @@ class Transfer(Drawn):
         """The decode ranks that prefill `rank` serves in this transfer, and their bytes."""
         return self._flow.receivers_of(rank)
 
-    def _legs(self, edges: list[tuple[int, Edge]]) -> tuple[Leg, ...]:
+    def legs_of(self, token: int) -> tuple[Leg, ...]:
+        """Where one token goes: all ranks' legs, each cut down to the one slot that holds it.
+
+        A cache group has none if that slot does not move in this transfer, as outside a window.
+        """
+        if whole("token", token) not in self.tokens:
+            cure = f"use {self.tokens[0]} to {self.tokens[-1]}" if self.tokens else "leave it out"
+            raise PlanError(f"token={token} is not among this transfer's tokens={self.tokens}", cure, field="token")
+        narrowed = attrs.evolve(self, flow=self._flow.of_token(int(token)))
+        return tuple(leg for rank in self._flow.every_sender() for leg in narrowed.sends(rank))
+
+    def _legs(self, edges: list[GroupEdge]) -> tuple[Leg, ...]:
         legs = []
         known: dict[tuple[int, Share, Share], tuple[Ints, Ints, Ints]] = {}  # Equal runs share their arrays.
         for number, edge in edges:
             wiring, positions = self._flow.groups[number]
-            _, _, dst, layers, heads, src_share, dst_share = edge
+            src_share = edge.src_share
+            dst_share = edge.dst_share
             group = wiring.group
             key = number, src_share, dst_share
             if (arrays := known.get(key)) is None:
@@ -81,7 +94,8 @@ class Transfer(Drawn):
                 if (runs := common(src_share, dst_share, positions, src_table, dst_table)) is None:
                     continue
                 arrays = runs[SRC], runs[DST], runs[LENGTH]
-            leg = Leg(edge.source(self._flow.key), dst, group.name, layers, heads, group.cell_bytes, *arrays)
+            src = edge.source(self._flow.key)
+            leg = Leg(src, edge.dst, group.name, edge.layers, edge.heads, group.cell_bytes, *arrays)
             known[key] = leg.src_slots, leg.dst_slots, leg.lengths
             legs.append(leg)
         return tuple(legs)
@@ -99,14 +113,12 @@ class Transfer(Drawn):
                 "bytes": size,
             }
             for rank in self._flow.every_sender()
-            for group, edge, tokens, size in self._flow.loads(self._flow.out_of(rank))
+            for group, edge, tokens, size in self._flow.sizes(self._flow.out_of(rank))
         ]
 
     def figure(self, token: int | None = None) -> "Figure":
         """Who holds what, who sends how much to whom, and where `token` (by default the last) goes."""
-        from eeplan.kv._picture import of_transfer
-
-        return of_transfer(self, token)
+        return picture_of(self, token)
 
     def _summary(self) -> str:
         return f"tokens {format_ranges(self.tokens)}, {format_bytes(self.total_bytes)}"

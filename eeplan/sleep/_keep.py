@@ -1,12 +1,11 @@
 """What a worker can keep. A graph replays against addresses, so it stays good while all that it uses keeps its own."""
 
-import reprlib
 from collections.abc import Collection, Mapping
 from typing import Any
 
 import attrs
 
-from eeplan._values import instance
+from eeplan._values import brief, instance
 from eeplan.errors import PlanError
 from eeplan.sleep._names import names, names_field
 
@@ -18,7 +17,7 @@ def _graphs(given: Any) -> tuple[tuple[str, tuple[str, ...]], ...]:
         uses = dict(given.items() if isinstance(given, Mapping) else given)
     except (TypeError, ValueError):
         cure = "map each set of graphs to the groups that it uses, as in {'main': ['tp', 'ep']}"
-        raise PlanError(f"graphs={reprlib.repr(given)} is not a mapping", cure, field="graphs") from None
+        raise PlanError(f"graphs={brief(given)} is not a mapping", cure, field="graphs") from None
     return tuple((instance("graphs", graph, str), names(f"graphs[{graph!r}]", used)) for graph, used in uses.items())
 
 

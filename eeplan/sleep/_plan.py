@@ -52,7 +52,10 @@ def _after(worker: Worker, actions: Iterable[do.Action]) -> Worker:
     sends = worker.pending_sends
     weights_empty = worker.weights_empty
     for action in actions:
-        (released.add if isinstance(action, do.Release) else released.discard)((action.kind, action.name))
+        if isinstance(action, do.Release):
+            released.add((action.kind, action.name))
+        else:
+            released.discard((action.kind, action.name))
         match action:
             case do.FinishSends():
                 sends = 0

@@ -7,7 +7,7 @@ import attrs
 from eeplan._values import MAX_RANKS, instance, whole
 from eeplan.errors import PlanError
 from eeplan.step._devices import DEVICES, Device, as_device
-from eeplan.step._fields import MAX_TOKENS, Settings, derived, flag, number, text, texts, wholes
+from eeplan.step._fields import MAX_TOKENS, ConfigBase, derived, flag, number, text, texts, wholes
 from eeplan.step._moe_comm import Choices, buffered_kernel, plan_choices
 
 
@@ -43,7 +43,7 @@ class Draft:
 
 
 @attrs.frozen(kw_only=True)
-class Config(Settings):
+class Config(ConfigBase):
     """One engine, the same on all its ranks. After a resize, use `attrs.evolve(config, dp=...)`.
 
     The model is dense if it has no `experts`. `decode_tokens` is a request's tokens in a decode step.

@@ -2,7 +2,6 @@
 
 import enum
 import functools
-import reprlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +9,7 @@ import attrs
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from eeplan._values import instance
+from eeplan._values import brief, instance
 from eeplan.errors import PlanError
 from eeplan.step._fields import boolean, wholes
 from eeplan.step._row import Row, checked_row
@@ -32,6 +31,9 @@ from eeplan.step._sync_config import SyncConfig
 from eeplan.views import Record, Shown
 
 _MOST_PLAUSIBLE_TOKENS = 2**30  # SGLang's bound; a larger count in an elastic world's slot is garbage
+_SHORTEST_ROW = min(FORMATS)
+# By row width: an empty column for each integer that only longer rows have.
+_NO_COLUMNS = {width: [()] * (max(FORMATS) - width) for width in FORMATS}
 
 
 @attrs.frozen
@@ -109,9 +111,7 @@ def _array(name: str, values: Any, shape: tuple[int, ...], wanted: str) -> NDArr
     except (ValueError, TypeError):
         array = None
     if array is None or array.dtype.kind not in "biu" or array.shape != shape:
-        raise PlanError(
-            f"{name}={reprlib.repr(values)} is not {wanted}", f"pass whole numbers of shape {shape}", field=name
-        )
+        raise PlanError(f"{name}={brief(values)} is not {wanted}", f"pass whole numbers of shape {shape}", field=name)
     return array
 
 
@@ -121,7 +121,8 @@ def _without_garbage(config: SyncConfig, table: NDArray[Any]) -> NDArray[Any]:
     counts = cleared[:, TOKENS : LOGPROB_TOKENS + 1]
     counts[(counts < 0) | (counts > _MOST_PLAUSIBLE_TOKENS)] = 0
     modes = cleared[:, MODE]
-    cleared[(cleared < 0).any(1) | (modes < 1) | (modes > len(config._format.modes))] = 0
+    has_no_mode = (modes < 1) | (modes > len(config._format.modes))
+    cleared[has_no_mode | (cleared < 0).any(axis=1)] = 0
     return cleared
 
 
@@ -136,7 +137,7 @@ def _present(config: SyncConfig, live: ArrayLike) -> NDArray[np.bool_] | None:
     if flags.tobytes() == _all_set(flags.dtype, len(flags)):
         return None
     if not set(flags.tolist()) <= {0, 1}:
-        raise PlanError(f"live={reprlib.repr(live)} is not a flag for each rank", "pass booleans", field="live")
+        raise PlanError(f"live={brief(live)} is not a flag for each rank", "pass booleans", field="live")
     return flags.astype(bool)
 
 
@@ -202,7 +203,7 @@ def decide(config: SyncConfig, rows: ArrayLike, *, live: ArrayLike | None = None
     table = _counted(instance("config", config, SyncConfig), rows, live)
     leaders = table[:: config.tp * config.cp]
     tokens, scored, decode_graph, extend, overlap, codes, prefill_graph, prefix, *later = leaders.T.tolist()
-    if leaders.item(leaders.argmin()) < 0:
+    if leaders.item(leaders.argmin()) < 0:  # quicker than min()
         raise _bad_rows(config, leaders)
     try:
         modes = _read_modes(config.row_width, frozenset(codes))
@@ -211,17 +212,12 @@ def decide(config: SyncConfig, rows: ArrayLike, *, live: ArrayLike | None = None
     if modes.renumbered:
         codes = [int(config._format.modes[code]) for code in codes]
 
-    draft_graph = health_check = pairs = shutting_down = drain_states = ()
+    columns = later[: config.row_width - _SHORTEST_ROW] + _NO_COLUMNS[config.row_width]
+    draft_graph, health_check, pairs, shutting_down, drain_states, last_steps, _, departure_pending = columns
+    has_process_state = config.row_width >= 16
     step_id = None
-    collect_garbage = departure_cleared = False
-    if config.row_width >= 11:
-        draft_graph, health_check, pairs, *later = later
-    if config.row_width >= 16:
-        shutting_down, drain_states, last_steps, _, departure_pending, *later = later
-        if config._numbers_steps and any(tokens):
-            step_id = max(last_steps) + 1  # so a rank that has rejoined catches up
-        collect_garbage = bool(np.count_nonzero(table[:, GC_DUE]))
-        departure_cleared = config.dp == 1 or not any(departure_pending)
+    if has_process_state and config._numbers_steps and any(tokens):
+        step_id = max(last_steps) + 1  # so a rank that has rejoined catches up
 
     return Decision(
         tokens=tuple(tokens),
@@ -241,8 +237,8 @@ def decide(config: SyncConfig, rows: ArrayLike, *, live: ArrayLike | None = None
         shutting_down=any(shutting_down),
         drain_states=tuple(drain_states),
         step_id=step_id,
-        collect_garbage=collect_garbage,
-        departure_cleared=departure_cleared,
+        collect_garbage=has_process_state and bool(np.count_nonzero(table[:, GC_DUE])),
+        departure_cleared=has_process_state and (config.dp == 1 or not any(departure_pending)),
     )
 
 
@@ -303,13 +299,15 @@ def action_of(config: SyncConfig, decision: Decision, row: Row, global_tokens: b
         tokens = decision.tokens
         logprob_tokens = decision.logprob_tokens
     else:
-        tokens = logprob_tokens = None
+        tokens = None
+        logprob_tokens = None
 
     if synced and not decision.any_tokens:
         do = Do.NOTHING  # even with an empty batch in hand: nobody would join its collectives
     elif mode in RESTING:
         peers_run = synced or (config.dp > 1 and not config.dwdp)
-        do = (Do.INNER_IDLE if mode is PREBUILT else Do.IDLE) if peers_run else Do.NOTHING
+        idle = Do.INNER_IDLE if mode is PREBUILT else Do.IDLE
+        do = idle if peers_run else Do.NOTHING
     elif decision.any_extend and converts_to_extend(
         mode, any_extend=decision.any_extend, prefill_graph=decision.prefill_graph, tokens=tokens
     ):

@@ -1,14 +1,13 @@
 """Checks for the kinds of field that step values have. They run on every step, so good input is fast."""
 
 import functools
-import reprlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import attrs
 import numpy as np
 
-from eeplan._values import instance, items, one_of, whole, within
+from eeplan._values import brief, instance, items, one_of, whole, within
 from eeplan.errors import PlanError
 
 MAX_TOKENS = 2**24
@@ -16,7 +15,7 @@ MAX_NAMES = 4096
 _INT = {int}
 
 
-class Settings:
+class ConfigBase:
     """Base of the frozen configs. Its `__dict__` keeps their `derived` values."""
 
 
@@ -33,10 +32,11 @@ else:
         def __init__(self, compute: Callable[[Any], Any]) -> None:
             self._compute = compute
 
-        def __get__(self, settings: Settings | None, owner: type) -> Any:
-            if settings is None:
+        def __get__(self, config: ConfigBase | None, owner: type) -> Any:
+            if config is None:
                 return property(self._compute)  # what it is to `help` and `inspect`
-            value = vars(settings)[self._compute.__name__] = self._compute(settings)
+            value = self._compute(config)
+            vars(config)[self._compute.__name__] = value
             return value
 
 
@@ -44,7 +44,7 @@ def boolean(name: str, value: Any) -> bool:
     if value is True or value is False:
         return value
     if not isinstance(value, np.bool_):
-        raise PlanError(f"{name}={reprlib.repr(value)} is not a boolean", "use True or False", field=name)
+        raise PlanError(f"{name}={brief(value)} is not a boolean", "use True or False", field=name)
     return bool(value)
 
 
@@ -57,10 +57,8 @@ def wholes(name: str, values: Any, low: int = 0) -> tuple[int, ...]:
         values = tuple(values)
     else:
         listed = values.tolist() if hasattr(values, "tolist") else values
-        if not isinstance(listed, list | tuple | range) or listed[MAX_TOKENS : MAX_TOKENS + 1]:
-            raise PlanError(
-                f"{name}={reprlib.repr(values)} is not a list of counts", "use one like (8, 16)", field=name
-            )
+        if not isinstance(listed, list | tuple | range) or len(listed[: MAX_TOKENS + 1]) > MAX_TOKENS:
+            raise PlanError(f"{name}={brief(values)} is not a list of counts", "use one like (8, 16)", field=name)
         values = tuple(listed)
     if not values or (_INT.issuperset(map(type, values)) and min(values) >= low):
         return values  # type: ignore[no-any-return]

@@ -1,23 +1,18 @@
 """One forward pass: its collective, graph, padding and mask, all from the busiest rank's token count."""
 
-import reprlib
 from bisect import bisect_left
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import attrs
 import numpy as np
 from numpy.typing import NDArray
 
-from eeplan._values import instance, whole
+from eeplan._values import brief, instance, whole
 from eeplan.errors import PlanError
 from eeplan.step._config import Config, round_up
 from eeplan.step._fields import boolean, wholes
 from eeplan.step._moe_comm import Choices, MoEComm
 from eeplan.views import Drawn, Record, Shown, Table
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 
 @attrs.frozen
@@ -89,7 +84,7 @@ def _choices(config: Config, draft: bool, layer: int | None = None) -> Choices:
         return choices
     if not draft or config.draft is None or not config.draft.quantizations:
         raise PlanError(
-            f"layer={reprlib.repr(layer)} needs draft=True, and a Draft that lists its quantizations", field="layer"
+            f"layer={brief(layer)} needs draft=True, and a Draft that lists its quantizations", field="layer"
         )
     layer = whole("layer", layer, 0, len(config.draft.quantizations) - 1)
     return config._draft_layers[layer] if config._draft_layers else choices
@@ -125,7 +120,7 @@ def plan_forward(
         counts = wholes("tokens_across_dp", tokens_across_dp)
         if len(counts) != config.dp or tokens not in counts:
             raise PlanError(
-                f"tokens_across_dp={reprlib.repr(counts)} does not fit",
+                f"tokens_across_dp={brief(counts)} does not fit",
                 f"give one count for each of dp={config.dp} ranks, with tokens={tokens} among them",
                 field="tokens_across_dp",
             )
@@ -140,8 +135,9 @@ def plan_forward(
     profile = boolean("profile", profile)
     graph = None if boolean("eager", eager) or profile else _graph(config, busiest)
     if graph is not None:
-        busiest = tokens = graph
-    return plan_of(config, real_tokens, tokens, busiest, draft, graph, profile)
+        tokens = graph
+        busiest = graph
+    return plan_of(config, real_tokens, tokens, busiest, draft=draft, graph=graph, profile=profile)
 
 
 def plan_of(
@@ -157,7 +153,8 @@ def plan_of(
     layer_comms: tuple[MoEComm | None, ...] = ()
     if draft:
         comm, reason = config._draft.at(busiest)
-        layer_comms = tuple(layer_comm for layer_comm, _ in (layer.at(busiest) for layer in config._draft_layers))
+        layer_choices = [layer.at(busiest) for layer in config._draft_layers]
+        layer_comms = tuple(layer_comm for layer_comm, _ in layer_choices)
     else:
         comm, reason = config._main.at(busiest)
 
@@ -211,7 +208,7 @@ def can_skip_sync(config: Config, *, draft: bool = False) -> bool:
 
 def profile_runs(config: Config) -> tuple[int, ...]:
     """The token counts to profile memory with: a full batch, after a run that claims MC2's buffers."""
-    comm, _ = _choices(config, False).within
+    comm, _ = _choices(config, draft=False).within
     capacity = config.fused_capacity
     full = config.max_batched_tokens
     if comm in (MoEComm.MC2, MoEComm.FUSED_MC2) and 0 < capacity < full:
@@ -241,12 +238,6 @@ class CommRanges(Drawn):
             for r in self.ranges
         ]
 
-    def figure(self) -> "Figure":
-        """Each collective against the token count, with its reason."""
-        from eeplan.step._picture import of_ranges
-
-        return of_ranges(self)
-
     def _headline(self) -> str:
         return f"MoE collective by the busiest rank's tokens: {self.config.device.name}, ep={self.config.ep}"
 
@@ -261,6 +252,9 @@ def comm_ranges(config: Config, *, draft: bool = False, eager: bool = False, lay
         graph = None if eager else _graph(config, tokens)
         return (tokens if graph is None else graph) > choices.capacity
 
-    edge = len(counts) if choices.within == choices.beyond else bisect_left(counts, True, key=exceeds)
-    ranges = CommRange(range(edge), *choices.within), CommRange(range(edge, len(counts)), *choices.beyond)
-    return CommRanges(config, tuple(each for each in ranges if each.tokens))
+    if choices.within == choices.beyond:
+        return CommRanges(config, (CommRange(counts, *choices.within),))
+    first_beyond = bisect_left(counts, True, key=exceeds)
+    within = CommRange(counts[:first_beyond], *choices.within)
+    beyond = CommRange(counts[first_beyond:], *choices.beyond)
+    return CommRanges(config, tuple(each for each in (within, beyond) if each.tokens))

@@ -1,12 +1,11 @@
 """The first part of the DP sync: a rank's batch as one row of integers."""
 
-import reprlib
 from collections.abc import Sequence
 from operator import mul
 
 import attrs
 
-from eeplan._values import instance, whole
+from eeplan._values import brief, instance, whole
 from eeplan.errors import PlanError
 from eeplan.step._fields import MAX_TOKENS, boolean, wholes
 from eeplan.step._row_format import DECODE, EXTENDS, IDLE, MODE, PREFILLS, RESTING, VERIFY, Mode
@@ -79,18 +78,19 @@ class Batch:
             whole("max(prefix_lens)", max(prefixes), 0, 2**32)
         if tokens is not None:
             tokens = whole("tokens", tokens, 0, 0 if mode in RESTING else MAX_TOKENS)
+        usual_tokens = requests if mode is DECODE else total
         self.__attrs_init__(
-            mode,
-            requests,
-            None if tokens == (requests if mode is DECODE else total) else tokens,
-            lens,
-            prefixes,
-            starts,
-            whole("context_tokens", context_tokens),
-            boolean("decode_only", decode_only),
-            boolean("replayable", replayable),
-            boolean("draft_replayable", draft_replayable),
-            boolean("health_check", health_check),
+            mode=mode,
+            requests=requests,
+            tokens=None if tokens == usual_tokens else tokens,
+            extend_lens=lens,
+            prefix_lens=prefixes,
+            logprob_starts=starts,
+            context_tokens=whole("context_tokens", context_tokens),
+            decode_only=boolean("decode_only", decode_only),
+            replayable=boolean("replayable", replayable),
+            draft_replayable=boolean("draft_replayable", draft_replayable),
+            health_check=boolean("health_check", health_check),
         )
 
     @property
@@ -102,6 +102,7 @@ class Batch:
 
 
 _NO_BATCH = Batch(IDLE)
+_NO_PROCESS_STATE = (0, 0, 0, 0, 1)  # what the defaults of `sync_row` give
 
 
 def sync_row(
@@ -138,7 +139,7 @@ def sync_row(
     )
     if config.row_width >= 16:
         row += process
-    elif shutting_down or drain_state or last_step or gc_due or ready_to_depart:
+    elif process != _NO_PROCESS_STATE:
         raise PlanError(
             "shutting_down, drain_state, last_step, gc_due and ready_to_depart have no place in a row of "
             f"{config.row_width}",
@@ -210,6 +211,7 @@ def _attention_pairs(batch: Batch) -> int:
 
 def checked_row(config: SyncConfig, values: Sequence[int]) -> Row:
     row = values if type(values) is _MadeRow else wholes("row", values)
-    if len(row) != config.width or row[MODE] not in config._format.modes or sum(row) >> 63:
-        raise PlanError(f"row={reprlib.repr(row)} is not a row of this config", "pass what sync_row gave", field="row")
+    overflows_int64 = sum(row) >= 2**63
+    if len(row) != config.width or row[MODE] not in config._format.modes or overflows_int64:
+        raise PlanError(f"row={brief(row)} is not a row of this config", "pass what sync_row gave", field="row")
     return row

@@ -4,7 +4,7 @@ import attrs
 
 from eeplan._values import MAX_RANKS, one_of, whole
 from eeplan.errors import PlanError
-from eeplan.step._fields import Settings, derived, flag, number, text, word
+from eeplan.step._fields import ConfigBase, derived, flag, number, text, word
 from eeplan.step._row_format import ABSENT, FORMATS, RowFormat
 
 
@@ -21,7 +21,7 @@ class Carrier:
 
 
 @attrs.frozen(kw_only=True)
-class SyncConfig(Settings):
+class SyncConfig(ConfigBase):
     """One engine's DP sync, the same on all its ranks. `tp` and `cp` are those of attention."""
 
     dp: int = number(1, 1, MAX_RANKS)
@@ -56,7 +56,8 @@ class SyncConfig(Settings):
     def __attrs_post_init__(self) -> None:
         whole("dp * tp * cp", self.ranks, 1, MAX_RANKS)
         one_of("row_width", self.row_width, FORMATS)
-        if self.draft_veto and self.skip and self.dp > 1 and not self.dwdp:
+        share_collectives = self.dp > 1 and not self.dwdp
+        if self.draft_veto and self.skip and share_collectives:
             raise PlanError(
                 f"draft_veto=True cannot work with skip=True: a veto would not reach the dp={self.dp} ranks, which "
                 "would wait for each other in the drafter",
@@ -101,10 +102,8 @@ class SyncConfig(Settings):
             return None
         if self.elastic_world is not None:
             return Carrier("world", self.device, "all_reduce")
-        if self.prefer_device and not self.offloaded:
-            group, device = "device", self.device
-        else:
-            group, device = "cpu", "cpu"
+        group = "device" if self.prefer_device and not self.offloaded else "cpu"
+        device = self.device if group == "device" else "cpu"
         through_root = self._format.through_root and device == "cpu" and self.ranks > 2
         return Carrier(group, device, "gather_broadcast" if through_root else "all_gather")
 
@@ -114,7 +113,8 @@ class SyncConfig(Settings):
         expected = self.elastic_world or self.ranks
         if size == expected:
             return self.carrier.collective
-        if size < expected and has_live_flags and self._format.outlives_faults and self.elastic_world is None:
+        may_lose_ranks = has_live_flags and self._format.outlives_faults and self.elastic_world is None
+        if size < expected and may_lose_ranks:
             return "all_gather"  # the slots of the ranks that it lost keep the absent row
         raise PlanError(
             f"group has {size} ranks and the config {expected}", "build both for the same ranks", field="group"

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from eeplan import kv
 from eeplan._values import Value, instance, one_of, whole
 from eeplan.errors import PlanError
-from eeplan.layout import CONVENTIONS, Convention, Layout, table_length
+from eeplan.layout import CONVENTIONS, Convention, Layout, Share, table_length
 from eeplan.model import CacheGroup, Model, Part
 from eeplan.model._model import KINDS, WINDOWED, Kind
 
@@ -44,11 +44,18 @@ class Request(Value):
         return dict(self._dst_blocks)
 
     def bind(self, *, layers: Iterable[int] | None = None) -> kv.Transfer:
-        options: dict[str, Any] = {"request_key": self.request_key, "request": self.request, "layers": layers}
-        return self.routes.bind(self.tokens, self.src_blocks, self.dst_blocks, **options)
+        return self.routes.bind(
+            self.tokens,
+            self.src_blocks,
+            self.dst_blocks,
+            request_key=self.request_key,
+            request=self.request,
+            layers=layers,
+        )
 
     def __str__(self) -> str:
-        lines = [f"model:   {self.routes.model.layers} layers" + " and draft layers" * self.routes.draft]
+        drafts = " and draft layers" if self.routes.draft else ""
+        lines = [f"model:   {self.routes.model.layers} layers{drafts}"]
         for group in self.routes.model.groups:
             ratio = f", {group.tokens_per_cell} tokens a cell" if group.tokens_per_cell > 1 else ""
             lines.append(f"         {group.name}: {group.kind}{ratio}, {group.heads} heads, layers {group.layers}")
@@ -66,7 +73,8 @@ def models(
     In an `irregular` one some layers own no cache, and some have more: a compressed one, a ring, or another like
     the first, with heads of its own.
     """
-    layers, drafts = draw(st.integers(1, whole("max_layers", max_layers, 1))), draw(st.integers(0, 1))
+    layers = draw(st.integers(1, whole("max_layers", max_layers, 1)))
+    drafts = draw(st.integers(0, 1))
     choices = st.sampled_from([one_of("kinds", kind, KINDS) for kind in kinds])
     of_layer = [draw(choices) for _ in range(layers + drafts)]
     heads = draw(st.sampled_from(_HEADS))
@@ -75,11 +83,9 @@ def models(
         members = [layer for layer, found in enumerate(of_layer) if found == kind]
         window = draw(st.integers(1, 40)) if kind in WINDOWED else 0
         parts = [Part(name, draw(st.integers(1, 4))) for name in ("key", "value")]
-        name, width = (
-            "attention" if kind == "full" else kind,
-            heads * draw(st.integers(1, 2)) if groups else heads,
-        )
-        groups.append(CacheGroup(name, members, width, parts, kind=kind, window=window))
+        name = "attention" if kind == "full" else kind
+        own_heads = heads * draw(st.integers(1, 2)) if groups else heads
+        groups.append(CacheGroup(name, members, own_heads, parts, kind=kind, window=window))
     if irregular:
         groups = draw(_irregular(groups, layers + drafts))
     return Model(layers, groups, draft_layers=drafts)
@@ -122,17 +128,17 @@ def layouts(
     max_pp: int = 3,
 ) -> Layout:
     """Layouts that can hold `model`. A given `block_size` also leaves the interleave at its default."""
-    room, layers = whole("max_ranks", max_ranks, 1), instance("model", model, Model).layers
+    max_ranks = whole("max_ranks", max_ranks, 1)
+    layers = instance("model", model, Model).layers
     Layout().shards(model)  # Refuses a model that no layout holds.
-    fields: dict[str, Any] = {
-        "convention": draw(st.sampled_from([one_of("conventions", c, CONVENTIONS) for c in conventions]))
-    }
-    pcp = fields["pcp"] = draw(st.integers(1, min(3, room)))
-    pp = draw(st.integers(1, min(whole("max_pp", max_pp, 1), layers, room // pcp)))
-    tp = fields["tp"] = draw(
-        st.sampled_from([n for n in range(1, room // pcp // pp + 1) if _holds(model, **fields, tp=n)])
-    )
-    dcps = [n for n in range(1, tp * pcp + 1) if tp * pcp % n == 0 and _holds(model, **fields, dcp=n)]
+    convention = draw(st.sampled_from([one_of("conventions", each, CONVENTIONS) for each in conventions]))
+    pcp = draw(st.integers(1, min(3, max_ranks)))
+    pp = draw(st.integers(1, min(whole("max_pp", max_pp, 1), layers, max_ranks // pcp)))
+    fields: dict[str, Any] = {"convention": convention, "pcp": pcp}
+    tps = [tp for tp in range(1, max_ranks // pcp // pp + 1) if _holds(model, **fields, tp=tp)]
+    fields["tp"] = draw(st.sampled_from(tps))
+    most_dcp = fields["tp"] * pcp
+    dcps = [dcp for dcp in range(1, most_dcp + 1) if most_dcp % dcp == 0 and _holds(model, **fields, dcp=dcp)]
     fields |= {"pp": pp, "dcp": draw(st.sampled_from(dcps))}
     if pp > 1 and draw(st.booleans()):
         cuts = sorted(draw(st.permutations(range(1, layers)))[: pp - 1])
@@ -168,23 +174,28 @@ def requests(
     """
     if not isinstance(between, kv.Routes):
         between = draw(routes() if between is None else between)
-    sides = [
-        {name: shards[0].share for name, shards in s.shards(between.model).items()}
-        for s in (between.prefill, between.decode)
-    ]
-    groups = {group.name: group for group in between.model.groups}
-    block_tokens = [share.block_size * groups[name].tokens_per_cell for side in sides for name, share in side.items()]
-    unit = math.lcm(*block_tokens) if whole_blocks else 1
+    model = between.model
+    src_shares = {name: shards[0].share for name, shards in between.prefill.shards(model).items()}
+    dst_shares = {name: shards[0].share for name, shards in between.decode.shards(model).items()}
+    unit = 1
+    if whole_blocks:
+        shares = [*src_shares.items(), *dst_shares.items()]
+        unit = math.lcm(*(share.block_size * model.group(name).tokens_per_cell for name, share in shares))
     end = draw(st.integers(1, max(1, whole("max_tokens", max_tokens, 1) // unit)))
     hit = draw(st.just(0) | st.integers(0, end))
     start = hit + draw(st.just(0) | st.integers(0, end - hit))
     stop = end - draw(st.just(0) | st.integers(0, end - start))
-    tables: list[dict[str, list[int]]] = [{}, {}]
-    for side, table in zip(sides, tables, strict=True):
-        for name, share in side.items():
-            count = table_length(groups[name], share, end * unit) + draw(st.integers(0, 1))
-            stride = draw(st.sampled_from([n for n in (1, -1, 3, 7) if math.gcd(n, count) == 1]))
-            first = draw(st.integers(0, 3))
-            table[name] = [first + index * stride % count for index in range(count)]
+    src_blocks = {name: _table(draw, model.group(name), share, end * unit) for name, share in src_shares.items()}
+    dst_blocks = {name: _table(draw, model.group(name), share, end * unit) for name, share in dst_shares.items()}
     key = draw(st.integers(0, 20))
-    return Request(between, range(start * unit, stop * unit), range(hit * unit, end * unit), key, *tables)
+    return Request(
+        between, range(start * unit, stop * unit), range(hit * unit, end * unit), key, src_blocks, dst_blocks
+    )
+
+
+def _table(draw: st.DrawFn, group: CacheGroup, share: Share, tokens: int) -> list[int]:
+    """A block table, perhaps with a spare block. A stride that is coprime to its length shuffles it."""
+    count = table_length(group, share, tokens) + draw(st.integers(0, 1))
+    stride = draw(st.sampled_from([stride for stride in (1, -1, 3, 7) if math.gcd(stride, count) == 1]))
+    first = draw(st.integers(0, 3))
+    return [first + index * stride % count for index in range(count)]

@@ -25,9 +25,10 @@ def _builds(kind: Any, drawn: dict[str, Any], given: dict[str, Any]) -> Any:
 
 def step_configs(**fields: Any) -> st.SearchStrategy[step.Config]:
     """Small `step.Config`s on every device. Fix any of its fields by a value or a strategy: `device="a3"`."""
-    least, most = fields.get("top_k"), fields.get("experts")
-    experts = st.sampled_from([n and max(n, least if isinstance(least, int) else 0) for n in (8, 64, 512, 0)])
-    top_k = st.integers(1, min(most, 8) if isinstance(most, int) and most > 0 else 8)
+    fixed = {name: value for name, value in fields.items() if isinstance(value, int)}
+    dense = 0
+    experts = st.sampled_from([*(max(count, fixed.get("top_k", 1)) for count in (8, 64, 512)), dense])
+    top_k = st.integers(1, min(fixed["experts"], 8) if fixed.get("experts", dense) > 0 else 8)
     drawn = {
         "device": st.sampled_from([*step.DEVICES, *step.PROFILES.values()]),
         "tp": st.sampled_from([1, 2, 3, 8, 16]),

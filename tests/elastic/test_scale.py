@@ -6,7 +6,7 @@ import pytest
 from eeplan import PlanError
 from eeplan.elastic import Coordinator, Status, World, advance, plan_resize
 from eeplan.elastic import protocol as p
-from eeplan.elastic._scale import Action, draining, may_commit, plan_scale
+from eeplan.elastic._scale import ScaleAction, draining, may_commit, plan_scale
 
 WORLD = World.of(3, experts=8, slots_per_rank=4)
 
@@ -33,12 +33,12 @@ COMMITTED = after(PREPARED, p.Decided(commit=True), seen(PROPOSED.commit(SHRINK.
 @pytest.mark.parametrize(
     ("state", "size", "action"),
     [
-        (IDLE, 2, Action.BEGIN),
-        (IDLE, 3, Action.WAIT),
-        (PREPARING, 2, Action.WAIT),
-        (PREPARING, 3, Action.CANCEL),
-        (PREPARED, 3, Action.CANCEL),
-        (COMMITTED, 2, Action.WAIT),
+        (IDLE, 2, ScaleAction.BEGIN),
+        (IDLE, 3, ScaleAction.WAIT),
+        (PREPARING, 2, ScaleAction.WAIT),
+        (PREPARING, 3, ScaleAction.CANCEL),
+        (PREPARED, 3, ScaleAction.CANCEL),
+        (COMMITTED, 2, ScaleAction.WAIT),
     ],
 )
 def test_a_request(state, size, action):

@@ -23,8 +23,8 @@ import pytest
 
 from eeplan import PlanError, elastic
 from eeplan.elastic import protocol as p
-from eeplan.elastic._cluster import COORDINATOR, Move, keyed
-from eeplan.elastic._model import Model
+from eeplan.elastic._cluster import COORDINATOR, ResizeMove, keyed
+from eeplan.elastic._model import ClusterModel
 
 BY_COMMAND = p.TimedOut | p.Decided | p.Lost | p.Woke
 
@@ -39,7 +39,7 @@ def _options(words):
 
 class Scenario:
     def __init__(self):
-        self.model = Model(elastic.advance)
+        self.model = ClusterModel(elastic.advance)
 
     def do(self, move):
         rows = list(self.model.entries(self.cluster, move, 0))
@@ -47,7 +47,7 @@ class Scenario:
         return [f"{row.actor}: {row.event} => {row.state}; {row.effects}".rstrip("; ") for row in rows]
 
     def tell(self, who, event):
-        return self.do(Move(((who, event),)))
+        return self.do(ResizeMove(((who, event),)))
 
     def world(self, size, *words):
         world = elastic.World.of(int(size), **{"experts": 8, "slots_per_rank": 4, **_options(words)})
@@ -78,13 +78,13 @@ class Scenario:
         return self.tell(int(member), p.Failed("out of memory"))
 
     def kill(self, who):
-        return self.do(Move(store_dies=True) if who == "store" else Move(dies=_who(who)))
+        return self.do(ResizeMove(store_dies=True) if who == "store" else ResizeMove(dies=_who(who)))
 
     def replace(self, what):
-        return self.do(Move(new_store=True) if what == "store" else Move(new_coordinator=True))
+        return self.do(ResizeMove(new_store=True) if what == "store" else ResizeMove(new_coordinator=True))
 
     def sleep(self):
-        return self.do(Move(tuple((key, p.Slept()) for key, process in keyed(self.cluster) if process.engine)))
+        return self.do(ResizeMove(tuple((key, p.Slept()) for key, process in keyed(self.cluster) if process.engine)))
 
     def wake(self, member):
         return self.tell(int(member), p.Woke())

@@ -21,7 +21,7 @@ from eeplan.kv.exchange import _protocol as p
 from eeplan.kv.exchange import advance
 from eeplan.kv.exchange._explore import entries
 from eeplan.kv.exchange._scenarios import CASES
-from eeplan.kv.exchange._system import Kind, Move, System
+from eeplan.kv.exchange._system import ExchangeMove, ExchangeSystem, Kind
 
 
 class Scenario:
@@ -29,7 +29,7 @@ class Scenario:
         match line.split():
             case ["case", name, copy, *options]:
                 fields = {key: int(value) for key, value in (option.split("=") for option in options)}
-                self.system = System(CASES[name]._replace(**fields), copy, advance)
+                self.system = ExchangeSystem(CASES[name]._replace(**fields), copy, advance)
                 self.cluster = self.system.start(faults=4)
                 return []
             case ["run", *_]:
@@ -37,9 +37,11 @@ class Scenario:
             case ["skip", *_]:
                 return [shown for shown in self.run(line) if re.search("(complete|fail) use", shown)]
             case [who, "times", "out", clock, number]:
-                return self.do(Move(Kind.FAULT, self.node(who), "times out", p.Timer(p.Clock(clock), int(number))))
+                return self.do(
+                    ExchangeMove(Kind.FAULT, self.node(who), "times out", p.Timer(p.Clock(clock), int(number)))
+                )
             case [who, "cancels", use]:
-                return self.do(Move(Kind.FAULT, self.node(who), "cancels", int(use)))
+                return self.do(ExchangeMove(Kind.FAULT, self.node(who), "cancels", int(use)))
             case [who, *verb]:
                 wanted = self.node(who), " ".join(verb)
                 return self.do(next(move for move in self.moves() if (move.node, move.verb) == wanted))

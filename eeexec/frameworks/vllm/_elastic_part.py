@@ -8,7 +8,6 @@ from eeexec.errors import ExecError
 from eeexec.frameworks import _interface
 from eeexec.frameworks._plugin import Patch
 from eeexec.frameworks.vllm import _experts_part
-from eeplan import PlanError
 
 _CORE = "vllm.v1.engine.core"
 _ELASTIC = "vllm.distributed.elastic_ep"
@@ -64,7 +63,8 @@ def _replace_core(module: ModuleType) -> None:
 def _replace_front_end(module: ModuleType) -> None:
     from eeexec.frameworks.vllm._elastic._config import check_supported
     from eeexec.frameworks.vllm._elastic._front_end import front_end_of
-    from eeplan.elastic._scale import Outcome
+    from eeplan import PlanError
+    from eeplan.elastic._scale import ScaleOutcome
 
     engine = module.AsyncLLM
     init = engine.__init__
@@ -88,9 +88,13 @@ def _replace_front_end(module: ModuleType) -> None:
             await vllms_scale(self, new_data_parallel_size, drain_timeout)
             return
         answer = await front_end.scale(new_data_parallel_size, drain_timeout)
-        errors = {Outcome.IMPOSSIBLE: PlanError, Outcome.BUSY: PlanError, Outcome.NOT_DRAINED: TimeoutError}
-        if Outcome(answer.outcome) is not Outcome.SCALED:
-            raise errors.get(Outcome(answer.outcome), ExecError)(answer.message)
+        errors = {
+            ScaleOutcome.IMPOSSIBLE: PlanError,
+            ScaleOutcome.BUSY: PlanError,
+            ScaleOutcome.NOT_DRAINED: TimeoutError,
+        }
+        if ScaleOutcome(answer.outcome) is not ScaleOutcome.SCALED:
+            raise errors.get(ScaleOutcome(answer.outcome), ExecError)(answer.message)
 
     async def status(self: Any) -> Any:
         front_end = front_end_of(self)

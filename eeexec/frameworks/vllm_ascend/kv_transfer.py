@@ -55,7 +55,8 @@ def get_kv_split_metadata(self: Any, req_meta: Any, req_idx: int, req_id: str, g
 
     Sets `req_meta.chunk_finish` once the rank's last block is computed. `remote_host` may be a list of hosts.
     """
-    size, rank = self.block_size[group_idx], self.pcp_rank * self.tp_size + self.tp_rank
+    size = self.block_size[group_idx]
+    rank = self.pcp_rank * self.tp_size + self.tp_rank
     routes = _routes(
         1 if self.use_mla else self.total_num_kv_heads,
         (self.tp_size, self.pcp_size, self.dcp_size),
@@ -93,7 +94,8 @@ def get_kv_split_metadata_for_mamba(self: Any, req_meta: Any, req_idx: int, req_
             "cannot split a state otherwise",
             "use such a multiple",
         )
-    routes, state = _routes(self.tp_size, (self.tp_size, 1, 1), (req_meta.remote_tp_size, 1, 1), 1), range(1)
+    routes = _routes(self.tp_size, (self.tp_size, 1, 1), (req_meta.remote_tp_size, 1, 1), block_size=1)
+    state = range(1)  # It moves as one token would, with a head for each prefill rank.
     endpoints = _endpoints(routes.decode, req_meta)
     return {
         endpoints[dst]: {
@@ -111,6 +113,8 @@ def _endpoints(decode: Layout, req_meta: Any) -> tuple[kv.Endpoint, ...]:
 
 @attrs.define
 class RegisterRegions:
+    """The addresses and lengths to register, and what the tensors in them come to."""
+
     ptrs: list[int]
     lengths: list[int]
     logical_tensor_count: int | None = None
@@ -128,7 +132,8 @@ def collect_storage_merged_register_regions(kv_caches: dict[str, Any]) -> Regist
         plan = kv.plan_regions(extents, max_regions=HCCL_REGIONS)
     except PlanError:  # Refusing is the job of validate_register_region_count, which callers run next.
         plan = kv.plan_regions(extents, max_regions=None)
-    starts, sizes = [region.start for region in plan.regions], [region.size for region in plan.regions]
+    starts = [region.start for region in plan.regions]
+    sizes = [region.size for region in plan.regions]
     return RegisterRegions(starts, sizes, plan.logical_count, plan.logical_bytes)
 
 
@@ -142,10 +147,12 @@ def validate_register_region_count(regions: RegisterRegions) -> None:
 
 
 def align_memory(tensor: torch.Tensor, alignment: int) -> torch.Tensor:
+    """`tensor` from its first address that is a multiple of `alignment`."""
     return align(tensor, alignment)
 
 
 def get_transfer_timeout_value() -> int:
+    """Milliseconds for a transfer, by `eeplan.kv.transfer_timeout_ms`."""
     return kv.transfer_timeout_ms(os.environ)
 
 

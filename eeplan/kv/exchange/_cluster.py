@@ -17,7 +17,7 @@ class Use(NamedTuple):
     quarantined: frozenset[Cell] = frozenset()
 
 
-class Remote(NamedTuple):
+class LinkEnd(NamedTuple):
     """The other end of a link."""
 
     node: int
@@ -32,14 +32,14 @@ class Node(NamedTuple):
     uses: FrozenMap[int, Use] = EMPTY  # A use's number is its call's.
     timers: FrozenMap[p.Timer, float] = EMPTY
     tasks: tuple[Task, ...] = ()
-    links: FrozenMap[p.LinkId, Remote | None] = EMPTY
+    links: FrozenMap[p.LinkId, LinkEnd | None] = EMPTY
     retired: frozenset[int] = frozenset()  # generations that are not yet destroyed
     staging: FrozenMap[tuple[int, int], Contents] = EMPTY  # by generation and slot
     cache: FrozenMap[Cell, Cell | None] = EMPTY  # a receiver's
     accepted: int = 0
 
 
-class End(NamedTuple):
+class SocketEnd(NamedTuple):
     node: int
     life: int
     peer: int
@@ -48,7 +48,7 @@ class End(NamedTuple):
 class Stream(NamedTuple):
     """What is on its way to one end of a connection. None is the end of the stream."""
 
-    source: End
+    source: SocketEnd
     messages: tuple[p.Message | p.Accepted | None, ...] = ()
 
 
@@ -62,10 +62,10 @@ class LateWrite(NamedTuple):
     two_sided: bool  # Then it also goes with its link.
 
 
-class Cluster(NamedTuple):
+class ExchangeCluster(NamedTuple):
     nodes: tuple[Node, ...]  # the senders, then the receivers
     faults: int  # that may still come
-    streams: FrozenMap[End, Stream] = EMPTY
+    streams: FrozenMap[SocketEnd, Stream] = EMPTY
     late_writes: frozenset[LateWrite] = frozenset()
     hit_nodes: frozenset[int] = frozenset()  # by a freeze, a restart, a sleep or a failed copy
     hit_calls: frozenset[tuple[str, int]] = frozenset()  # (name, first block), by a cancel or an early deadline

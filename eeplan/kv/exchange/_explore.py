@@ -9,10 +9,10 @@ from eeplan._search import Search, outcome
 from eeplan._values import one_of, whole
 from eeplan.errors import PlanError
 from eeplan.kv.exchange import _protocol as p
-from eeplan.kv.exchange._cluster import Cluster
+from eeplan.kv.exchange._cluster import ExchangeCluster
 from eeplan.kv.exchange._machine import advance as real_advance
 from eeplan.kv.exchange._scenarios import CASES, COPIES, SCENARIOS
-from eeplan.kv.exchange._system import Kind, Move, System
+from eeplan.kv.exchange._system import ExchangeMove, ExchangeSystem, Kind
 from eeplan.views import Record, Shown, Table
 from eeplan.views._text import plural
 
@@ -71,15 +71,16 @@ def explore(
     Pass `advance` to check a changed protocol. A search that outgrows `max_states` proves nothing, and raises
     `PlanError`.
     """
-    scenario, copy = one_of("scenario", scenario, SCENARIOS), one_of("copy", copy, COPIES)
+    scenario = one_of("scenario", scenario, SCENARIOS)
+    copy = one_of("copy", copy, COPIES)
     faults = whole("faults", faults, 0, 4)
     if advance is not None and not callable(advance):
         raise PlanError(f"advance={advance!r} is not a function", "pass one like exchange.advance", field="advance")
-    system = System(CASES[scenario], copy, advance or real_advance)
+    system = ExchangeSystem(CASES[scenario], copy, advance or real_advance)
     search = Search(system, system.start(faults))
     faultless_ends = []
 
-    def judge(cluster: Cluster, moves: Any) -> tuple[str, str] | None:
+    def judge(cluster: ExchangeCluster, moves: Any) -> tuple[str, str] | None:
         if cluster.faults == faults and all(move.kind is not Kind.CERTAIN for move in moves):
             faultless_ends.append(search.numbers[cluster])
         return system.judge(cluster, moves)
@@ -95,7 +96,7 @@ def explore(
     return Exploration(scenario, copy, faults, len(search.states), search.transitions, violations, example)
 
 
-def entries(system: System, cluster: Cluster, move: Move) -> list[tuple[str, str, str]]:
+def entries(system: ExchangeSystem, cluster: ExchangeCluster, move: ExchangeMove) -> list[tuple[str, str, str]]:
     """(actor, event, effects) for a move, and for each event of it that has an effect worth showing."""
     label = system.properties.label
     found = [(label(move.node), move.verb, "")] if move.kind in (Kind.FAULT, Kind.OPTIONAL) else []

@@ -100,7 +100,8 @@ class Machine:
     # Events
 
     def _received(self, event: p.Received) -> None:
-        peer, message = event.peer, event.message
+        peer = event.peer
+        message = event.message
         if peer not in self.connections:
             return
         self._touch(peer, progressed=not self._owes_answer(peer))
@@ -251,7 +252,8 @@ class Machine:
         self._do(p.Arm(p.Timer(p.Clock.WATCH, peer), seconds))
 
     def _watch_expired(self, peer: int) -> None:
-        timeout, idle_timeout = self.settings.timeout, self.settings.idle_timeout
+        timeout = self.settings.timeout
+        idle_timeout = self.settings.idle_timeout
         watch = self.connections[peer].watch
         if watch is Watch.AWAITED:
             self._arm(peer, Watch.STALLED, timeout - min(self._patience(peer), timeout / 2))

@@ -14,7 +14,7 @@ import attrs
 from eeplan._frozen_map import EMPTY, FrozenMap
 from eeplan.kv.exchange import _protocol as p
 from eeplan.kv.exchange._machine import Machine
-from eeplan.kv.exchange._stages import SENDING, Stage, Trigger, next_stage
+from eeplan.kv.exchange._stages import SENDING, PackStage, Trigger, next_stage
 from eeplan.kv.exchange._terms import Mode, Steps
 
 STALL_SECONDS = 0.25
@@ -31,7 +31,7 @@ class QueueId(NamedTuple):
     small: bool
 
 
-class Flow(NamedTuple):
+class ServedJob(NamedTuple):
     """A job that is being served."""
 
     use: int
@@ -47,12 +47,12 @@ class Flow(NamedTuple):
         return bool(self.again) or self.started < len(self.steps.steps)
 
 
-class Pack(NamedTuple):
+class OutgoingPack(NamedTuple):
     job: JobId | None  # None once the job has ended
     use: int
     queue: QueueId
     step: int
-    stage: Stage
+    stage: PackStage
     slot: int | None  # None once it is taken back. A pack in place has one too, which bounds the copies in progress.
     remote: int = 0
 
@@ -68,10 +68,10 @@ class Pace(NamedTuple):
 
 @attrs.define(unsafe_hash=True, slots=False)
 class Outflow(Machine):
-    flows: FrozenMap[JobId, Flow] = EMPTY
+    flows: FrozenMap[JobId, ServedJob] = EMPTY
     queues: FrozenMap[QueueId, tuple[JobId, ...]] = EMPTY  # the jobs with steps left, oldest first
     line: tuple[QueueId, ...] = ()  # the same queues, in the order of their turns
-    packs: FrozenMap[p.PackId, Pack] = EMPTY
+    packs: FrozenMap[p.PackId, OutgoingPack] = EMPTY
     paces: FrozenMap[int, Pace] = EMPTY
 
     def _renew(self, use: int) -> None:
@@ -86,7 +86,7 @@ class Outflow(Machine):
 
     def _start_flow(self, job: JobId, use: int, steps: Steps) -> None:
         is_small = sum(step.size for step in steps.steps) <= self._terms(job.peer).slot_bytes
-        flow = Flow(use, steps, QueueId(job.peer, is_small), unlanded=len(steps.steps))
+        flow = ServedJob(use, steps, QueueId(job.peer, is_small), unlanded=len(steps.steps))
         self.flows = self.flows.set(job, flow)
         if flow.has_steps_left:
             self._set_queue(flow.queue, (*self.queues.get(flow.queue, ()), job))
@@ -103,9 +103,9 @@ class Outflow(Machine):
         for key, pack in sorted(self.packs.items()):
             if pack.job != job:
                 continue
-            if pack.stage is Stage.PACKING:
+            if pack.stage is PackStage.PACKING:
                 self.packs = self.packs.set(key, pack._replace(job=None))
-            elif pack.stage is Stage.COPYING:
+            elif pack.stage is PackStage.COPYING:
                 self.packs = self.packs.set(key, pack._replace(job=None, slot=None))
             else:
                 self._finish(key, pack._replace(job=None, slot=None))
@@ -123,11 +123,11 @@ class Outflow(Machine):
         """The peer's link is going, and with it every pack but those still in this process's hands."""
         self.paces = self.paces.without(peer)
         for key, pack in self.packs.items():
-            if key.link.peer == peer and pack.stage is not Stage.PACKING:
+            if key.link.peer == peer and pack.stage is not PackStage.PACKING:
                 self.packs = self.packs.without(key)
 
     def _is_packing(self, use: int) -> bool:
-        return any(pack.use == use and pack.stage is Stage.PACKING for pack in self.packs.values())
+        return any(pack.use == use and pack.stage is PackStage.PACKING for pack in self.packs.values())
 
     def _pace(self, peer: int, **fields: int) -> None:
         self.paces = self.paces.set(peer, self.paces.get(peer, Pace())._replace(**fields))  # type: ignore[arg-type]
@@ -162,14 +162,14 @@ class Outflow(Machine):
         is_silent = self._is_stalled(peer) and not self._touched.get(peer) and self._owes_answer(peer)
         return self.connections[peer].ready and not is_silent
 
-    def _gives_way(self, key: p.PackId, pack: Pack) -> bool:
-        return pack.slot is not None and pack.stage is not Stage.PACKING and not self._is_served(key.link.peer)
+    def _gives_way(self, key: p.PackId, pack: OutgoingPack) -> bool:
+        return pack.slot is not None and pack.stage is not PackStage.PACKING and not self._is_served(key.link.peer)
 
     def _take_back(self, candidates: list[p.PackId]) -> int:
         """Spoil a pack for its slot. One whose copy has not begun loses less."""
-        key = min(candidates, key=lambda key: (self.packs[key].stage is Stage.COPYING, key))
+        key = min(candidates, key=lambda key: (self.packs[key].stage is PackStage.COPYING, key))
         pack = self.packs[key]
-        if pack.stage is Stage.COPYING:
+        if pack.stage is PackStage.COPYING:
             self._pace(key.link.peer, spoilt=min(self.paces[key.link.peer].spoilt + 1, 32))
         self.packs = self.packs.set(key, pack._replace(slot=None))
         assert pack.slot is not None
@@ -190,9 +190,9 @@ class Outflow(Machine):
             self._set_queue(queue, self.queues[queue][1:])
         key = p.PackId(self._link(job.peer), self.paces.get(job.peer, Pace()).packs)
         self._pace(job.peer, packs=key.number + 1)
-        pack = Pack(job, flow.use, queue, number, Stage.PACKING, slot)
+        pack = OutgoingPack(job, flow.use, queue, number, PackStage.PACKING, slot)
         if flow.steps.steps[number].in_place:
-            self._step(key, pack, Trigger.PACKED)
+            self._advance_pack(key, pack, Trigger.PACKED)
             self._start_copy(job.peer)
         else:
             self.packs = self.packs.set(key, pack)
@@ -202,8 +202,8 @@ class Outflow(Machine):
         """If the peer's link is free, give it to the oldest pack of the queue whose turn it is."""
         while True:
             packs = sorted((key, pack) for key, pack in self.packs.items() if key.link.peer == peer)
-            queued = [(key, pack) for key, pack in packs if pack.stage is Stage.QUEUED]
-            if not queued or any(pack.stage is Stage.COPYING for _, pack in packs):
+            queued = [(key, pack) for key, pack in packs if pack.stage is PackStage.QUEUED]
+            if not queued or any(pack.stage is PackStage.COPYING for _, pack in packs):
                 return
             last = self.paces[peer].small_went_last
             key, pack = next(((key, pack) for key, pack in queued if pack.queue.small != last), queued[0])
@@ -212,7 +212,7 @@ class Outflow(Machine):
             else:
                 if pack.queue.small != last:
                     self._pace(peer, small_went_last=pack.queue.small)
-                self._step(key, pack, Trigger.TURN)
+                self._advance_pack(key, pack, Trigger.TURN)
                 return
 
     # A pack's events
@@ -220,7 +220,7 @@ class Outflow(Machine):
     def _packed(self, event: p.Staged) -> None:
         pack = self.packs[event.pack]
         if pack.job is not None and not event.error:
-            self._step(event.pack, pack, Trigger.PACKED)
+            self._advance_pack(event.pack, pack, Trigger.PACKED)
             return
         self.packs = self.packs.without(event.pack)
         if pack.job is None:
@@ -233,7 +233,7 @@ class Outflow(Machine):
         if key in self.packs:  # Otherwise it crossed our Landed.
             self._touch(peer, progressed=True)
             remote = self._remote(peer, self._terms(peer).decode, go.slot)
-            self._step(key, self.packs[key]._replace(remote=remote), Trigger.GO)
+            self._advance_pack(key, self.packs[key]._replace(remote=remote), Trigger.GO)
 
     def _moved(self, event: p.Moved) -> None:
         if event.pack not in self.packs:
@@ -243,32 +243,32 @@ class Outflow(Machine):
             self._drop(peer, event.error)
         else:
             self._touch(peer, progressed=True)
-            self._step(event.pack, self.packs[event.pack], Trigger.MOVED)
+            self._advance_pack(event.pack, self.packs[event.pack], Trigger.MOVED)
 
-    def _step(self, key: p.PackId, pack: Pack, trigger: Trigger) -> None:
+    def _advance_pack(self, key: p.PackId, pack: OutgoingPack, trigger: Trigger) -> None:
         peer = key.link.peer
         mode = self._mode(peer)
         stage = next_stage(SENDING, mode, pack.stage, trigger)
         self._touch(peer)
-        if stage is Stage.OVER:
+        if stage is PackStage.OVER:
             self._finish(key, pack)
             return
         self.packs = self.packs.set(key, pack._replace(stage=stage))
-        if stage is Stage.QUEUED:
+        if stage is PackStage.QUEUED:
             return
         assert pack.job is not None and pack.slot is not None, "a spoilt pack never starts a copy"
         step = self.flows[pack.job].steps.steps[pack.step]
-        if stage is Stage.ASKING or mode is not Mode.WRITE:
+        if stage is PackStage.ASKING or mode is not Mode.WRITE:
             self._do(p.Send(peer, p.Ready(pack.job.number, key.number, pack.step, step.size, pack.slot)))
-        if stage is Stage.COPYING and mode is not Mode.READ:
+        if stage is PackStage.COPYING and mode is not Mode.READ:
             self._do(p.Move(key, pack.slot, pack.remote, step.size, step if step.in_place else None))
 
-    def _finish(self, key: p.PackId, pack: Pack) -> None:
+    def _finish(self, key: p.PackId, pack: OutgoingPack) -> None:
         peer = key.link.peer
         is_sound = pack.slot is not None
         self.packs = self.packs.without(key)
         self._touch(peer)
-        if pack.stage is Stage.COPYING or self._mode(peer) is Mode.WRITE:  # The receiver has had its Ready.
+        if pack.stage is PackStage.COPYING or self._mode(peer) is Mode.WRITE:  # The receiver has had its Ready.
             self._do(p.Send(peer, p.Landed(key.number, is_sound)))
         if pack.job is None:
             return
@@ -290,7 +290,7 @@ class Outflow(Machine):
     def _owes_answer(self, peer: int) -> bool:
         if not self.connections[peer].ready or self.paces.get(peer, Pace()).unconfirmed:
             return True
-        return any(key.link.peer == peer and pack.stage is not Stage.PACKING for key, pack in self.packs.items())
+        return any(key.link.peer == peer and pack.stage is not PackStage.PACKING for key, pack in self.packs.items())
 
     def _patience(self, peer: int) -> float:
         return STALL_SECONDS * 2.0 ** self.paces.get(peer, Pace()).spoilt

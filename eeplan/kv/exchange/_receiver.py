@@ -8,7 +8,7 @@ from eeplan._frozen_map import EMPTY, FrozenMap
 from eeplan.errors import PlanError
 from eeplan.kv._endpoints import Endpoint
 from eeplan.kv.exchange import _protocol as p
-from eeplan.kv.exchange._inflow import Inflow, Pack
+from eeplan.kv.exchange._inflow import IncomingPack, Inflow
 from eeplan.kv.exchange._machine import Connection, Machine, Watch
 from eeplan.kv.exchange._outflow import JobId
 from eeplan.kv.exchange._terms import Mode, Steps, Terms
@@ -16,21 +16,21 @@ from eeplan.kv.exchange._terms import Mode, Steps, Terms
 REDIAL_SECONDS = 0.1
 
 
-class Request(NamedTuple):
+class ReceiverUse(NamedTuple):
     ask: p.Asked
     owing: frozenset[int]  # the prefill ranks that have yet to deliver
     computed: bool = False
     failure: p.Failure | None = None  # Its handle fails too, once no pack is being unpacked into its blocks.
 
 
-class Job(NamedTuple):
+class ReceiverJob(NamedTuple):
     asked: bool = False
     steps: Steps | None = None  # worked out at the first Ready
     arrived: int = 0  # steps
     moved: int = 0  # bytes
 
 
-class Source(NamedTuple):
+class SenderPeer(NamedTuple):
     """What only a receiver keeps of a peer."""
 
     rank: int
@@ -44,9 +44,9 @@ class Source(NamedTuple):
 class ReceiverState(Inflow):
     PEERS = "prefill"
 
-    requests: FrozenMap[int, Request] = EMPTY  # by use
-    jobs: FrozenMap[JobId, Job] = EMPTY  # A job's number is its use's.
-    sources: FrozenMap[int, Source] = EMPTY  # by peer
+    requests: FrozenMap[int, ReceiverUse] = EMPTY  # by use
+    jobs: FrozenMap[JobId, ReceiverJob] = EMPTY  # A job's number is its use's.
+    sources: FrozenMap[int, SenderPeer] = EMPTY  # by peer
     peers: FrozenMap[tuple[int, Endpoint], int] = EMPTY  # by rank and address
     dialled: int = 0  # peers so far
 
@@ -55,7 +55,7 @@ class ReceiverState(Inflow):
     def _asked(self, ask: p.Asked) -> None:
         if ask.claims_name:
             self._claim(ask.name, ask.use)
-        self.requests = self.requests.set(ask.use, Request(ask, frozenset(rank for rank, _ in ask.senders)))
+        self.requests = self.requests.set(ask.use, ReceiverUse(ask, frozenset(rank for rank, _ in ask.senders)))
         self._do(p.Arm(p.Timer(p.Clock.DEADLINE, ask.use), ask.timeout))
         for rank, address in ask.senders:
             self._add_job(ask.use, rank, address)
@@ -137,17 +137,15 @@ class ReceiverState(Inflow):
         exposed = self._exposed_to(use)
         if exposed:
             self.quarantined |= {use}
-        invalid, quarantined = (
-            tuple(leg for rank in sorted(ranks) for leg in ask.assignment.legs.get(rank, ()))
-            for ranks in (owing, exposed)
+        self._do(
+            p.End(use, failure, invalid=ask.assignment.legs_with(owing), quarantined=ask.assignment.legs_with(exposed))
         )
-        self._do(p.End(use, failure, invalid, quarantined))
 
     # Jobs
 
     def _add_job(self, use: int, rank: int, address: Endpoint) -> None:
         peer = self._peer_at(rank, address)
-        self.jobs = self.jobs.set(JobId(peer, use), Job())
+        self.jobs = self.jobs.set(JobId(peer, use), ReceiverJob())
         self._count_jobs(peer, +1)
 
     def _jobs_for(self, use: int) -> list[JobId]:
@@ -175,7 +173,7 @@ class ReceiverState(Inflow):
             return
         digest = ask.assignment.digest(self.sources[job.peer].rank)
         transfer = ask.assignment.transfer if ask.fetch else None
-        self.jobs = self.jobs.set(job, Job(asked=True))
+        self.jobs = self.jobs.set(job, ReceiverJob(asked=True))
         self._do(p.Send(job.peer, p.Want(ask.use, ask.name, digest, transfer, ask.keep)))
 
     def _job(self, peer: int, number: int) -> JobId | None:
@@ -200,14 +198,16 @@ class ReceiverState(Inflow):
         self.jobs = self.jobs.set(job, self.jobs[job]._replace(steps=steps))
         return steps
 
-    def _is_wanted(self, key: p.PackId, pack: Pack) -> bool:
+    def _is_wanted(self, key: p.PackId, pack: IncomingPack) -> bool:
         return pack.steps is not None and JobId(key.link.peer, pack.use) in self.jobs
 
-    def _arrived(self, key: p.PackId, pack: Pack) -> None:
+    def _arrived(self, key: p.PackId, pack: IncomingPack) -> None:
         job = JobId(key.link.peer, pack.use)
         _, steps, arrived, moved = self.jobs[job]
         assert steps is not None
-        self.jobs = self.jobs.set(job, Job(True, steps, arrived + 1, moved + pack.ready.size))
+        self.jobs = self.jobs.set(
+            job, ReceiverJob(asked=True, steps=steps, arrived=arrived + 1, moved=moved + pack.ready.size)
+        )
         self._do(p.Progress(pack.use, pack.ready.size))
         if arrived + 1 == len(steps.steps):
             self._do(p.Send(job.peer, p.Done(job.number)))
@@ -233,7 +233,7 @@ class ReceiverState(Inflow):
     def _start_over(self, job: JobId) -> None:
         if self.jobs[job].moved:
             self._do(p.Progress(job.number, -self.jobs[job].moved))
-        self.jobs = self.jobs.set(job, Job())
+        self.jobs = self.jobs.set(job, ReceiverJob())
 
     # Connections
 
@@ -243,7 +243,7 @@ class ReceiverState(Inflow):
             self.dialled += 1
             self._admit(peer, Connection(f"{address.host}:{address.port}", rank))
             self.peers = self.peers.set((rank, address), peer)
-            self.sources = self.sources.set(peer, Source(rank, address))
+            self.sources = self.sources.set(peer, SenderPeer(rank, address))
             self._do(p.Dial(peer, address))
         return self.peers[rank, address]
 
@@ -299,7 +299,7 @@ class ReceiverState(Inflow):
         if hello.profile.holding.rank != source.rank:
             raise PlanError(f"prefill rank {hello.profile.holding.rank} listens there", "list `senders` in rank order")
         terms = Terms(hello.profile, self.profile)
-        self.sources = self.sources.set(peer, Source(source.rank, source.address))
+        self.sources = self.sources.set(peer, SenderPeer(source.rank, source.address))
         self.troubles = self.troubles.without(source.rank)
         self._update(peer, terms=terms, staging=hello.staging, ready=True)
         if source.old_link is not None:

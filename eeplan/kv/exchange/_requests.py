@@ -20,6 +20,9 @@ class Assignment:
     transfer: Transfer
     legs: Mapping[int, list[Leg]] = attrs.field(eq=False, repr=False)
 
+    def legs_with(self, ranks: Iterable[int]) -> tuple[Leg, ...]:
+        return tuple(leg for rank in sorted(ranks) for leg in self.legs.get(rank, ()))
+
     def digest(self, rank: int) -> str:
         """Equal on both sides only if they planned the same legs between them."""
         return hashlib.sha256(b"".join(leg.digest() for leg in self.legs.get(rank, ()))).hexdigest()
@@ -55,8 +58,10 @@ def unread_senders(transfer: Transfer, rank: int) -> list[int]:
 
     Each is told once a request: with the chunk that has its last token and layer 0.
     """
-    routes, request = transfer.routes, transfer.request
-    if transfer.tokens.stop < request.stop or (transfer.layers is not None and 0 not in transfer.layers):
+    routes = transfer.routes
+    request = transfer.request
+    has_layer_0 = transfer.layers is None or 0 in transfer.layers
+    if transfer.tokens.stop < request.stop or not has_layer_0:
         return []
     mine = range(rank, routes.prefill.ranks, routes.decode.ranks)
     return [src for src in mine if not routes.receivers_of(src, request, request_key=transfer.request_key)]
@@ -125,8 +130,7 @@ class Coverage:
 
 
 def _all_layers(transfer: Transfer) -> frozenset[int]:
-    model = transfer.routes.model
-    return frozenset(range(model.layers + model.draft_layers if transfer.routes.draft else model.layers))
+    return frozenset(range(transfer.routes._layer_count))
 
 
 def _box(transfer: Transfer, reader: int) -> Box:

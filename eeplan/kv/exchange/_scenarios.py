@@ -36,7 +36,7 @@ _COPIES = {
 COPIES = tuple(_COPIES)
 
 
-class Call(NamedTuple):
+class PlannedCall(NamedTuple):
     """A rank's caller posts `tokens` of a request of `length`, once its earlier calls with this name have ended."""
 
     name: str
@@ -56,8 +56,8 @@ class Call(NamedTuple):
 
 class Scenario(NamedTuple):
     about: str
-    senders: tuple[tuple[Call, ...], ...]  # the calls of each pipeline stage
-    receivers: tuple[tuple[Call, ...], ...]  # the calls of each decode rank
+    senders: tuple[tuple[PlannedCall, ...], ...]  # the calls of each pipeline stage
+    receivers: tuple[tuple[PlannedCall, ...], ...]  # the calls of each decode rank
     one_instance: bool = False  # Decode's ranks are replicas that read every request, not instances of their own.
     slots: int = 2
     keep_peers: int = 4
@@ -74,14 +74,15 @@ class Scenario(NamedTuple):
         replicas = len(self.receivers) if self.one_instance else 1
         return Layout(pp=len(self.senders), block_size=1), Layout(tp=replicas, block_size=1)
 
-    def transfer(self, call: Call) -> Transfer:
+    def transfer(self, call: PlannedCall) -> Transfer:
         blocks = range(call.first_block, call.first_block + call.length)
         layers = None if call.layer is None else [call.layer]
         routes = plan_routes(self.model, *self.layouts)
         return routes.bind(call.chunk, blocks, blocks, request=range(call.length), layers=layers)
 
     def end(self, copy: str, *, sending: bool, number: int) -> tuple[Settings, Profile]:
-        layout = self.layouts[0 if sending else 1]
+        prefill, decode = self.layouts
+        layout = prefill if sending else decode
         rank = number if sending or self.one_instance else 0
         profile = Profile(
             transport=copy,
@@ -95,12 +96,15 @@ class Scenario(NamedTuple):
 
 
 def _scenarios() -> dict[str, Scenario]:
-    long = Call("a", 0, length=3)
-    one, other = Call("a", 0), Call("b", 4)
-    again = Call("a", 4)
-    hold = Call("a", 0, length=2, held=True, lease=5.0)
-    first_half, second_half = hold._replace(tokens=range(1)), hold._replace(tokens=range(1, 2))
-    from_first, from_second = one._replace(layer=0), other._replace(layer=1)
+    long = PlannedCall("a", 0, length=3)
+    one = PlannedCall("a", 0)
+    other = PlannedCall("b", 4)
+    again = PlannedCall("a", 4)
+    hold = PlannedCall("a", 0, length=2, held=True, lease=5.0)
+    first_half = hold._replace(tokens=range(1))
+    second_half = hold._replace(tokens=range(1, 2))
+    from_first = one._replace(layer=0)
+    from_second = other._replace(layer=1)
     return {
         "packs": Scenario("a request of several packs, two in flight", ((long,),), ((long,),)),
         "sizes": Scenario(

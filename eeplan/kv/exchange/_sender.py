@@ -22,7 +22,7 @@ from eeplan.kv.exchange._terms import Mode, Terms
 _REMEMBERED = 4096  # failed names
 
 
-class Request(NamedTuple):
+class SenderUse(NamedTuple):
     offer: p.Offered
     coverage: Coverage | None  # A hold learns it from its first reader.
     computed: bool = False
@@ -35,7 +35,7 @@ class Request(NamedTuple):
 class SenderState(Outflow):
     PEERS = "decode"
 
-    requests: FrozenMap[int, Request] = EMPTY  # by use
+    requests: FrozenMap[int, SenderUse] = EMPTY  # by use
     wants: FrozenMap[JobId, p.Want] = EMPTY  # waiting or in progress
     waiting: FrozenMap[str, tuple[JobId, ...]] = EMPTY  # by name
     failed: FrozenMap[str, p.Failure] = EMPTY  # by name
@@ -46,7 +46,7 @@ class SenderState(Outflow):
     def _offered(self, offer: p.Offered) -> None:
         self._claim(offer.name, offer.use)
         coverage = Coverage.of_chunk(offer.assignment, self.profile.holding.rank) if offer.assignment else None
-        self.requests = self.requests.set(offer.use, Request(offer, coverage))
+        self.requests = self.requests.set(offer.use, SenderUse(offer, coverage))
         self._do(p.Arm(p.Timer(p.Clock.DEADLINE, offer.use), offer.timeout))
         self._renew(offer.use)
         if coverage and not coverage.unread:
@@ -65,7 +65,8 @@ class SenderState(Outflow):
             self._watch_expired(number)
             return
         request = self.requests[number]
-        name, timeout = request.offer.name, request.offer.timeout
+        name = request.offer.name
+        timeout = request.offer.timeout
         if clock is p.Clock.LEASE and any(not self._is_stalled(job.peer) for job in request.jobs):
             self._renew(number)
         elif clock is p.Clock.LEASE:
@@ -169,7 +170,9 @@ class SenderState(Outflow):
                     self._end(use, failure)
 
     def _serve(self, job: JobId, use: int) -> None:
-        request, want, terms = self.requests[use], self.wants[job], self._terms(job.peer)
+        request = self.requests[use]
+        want = self.wants[job]
+        terms = self._terms(job.peer)
         assignment = self._assignment(request, want)
         reader = terms.decode.holding.rank
         terms.check(assignment.transfer.routes)
@@ -188,7 +191,7 @@ class SenderState(Outflow):
             self._do(p.Send(job.peer, p.Done(job.number)))
             self._credit(job)
 
-    def _assignment(self, request: Request, want: p.Want) -> Assignment:
+    def _assignment(self, request: SenderUse, want: p.Want) -> Assignment:
         if request.offer.assignment is not None and want.transfer is None:
             return request.offer.assignment
         if request.offer.assignment is None and want.transfer is not None:

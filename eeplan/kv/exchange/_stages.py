@@ -21,7 +21,7 @@ from eeplan.errors import PlanError
 from eeplan.kv.exchange._terms import Mode
 
 
-class Stage(enum.StrEnum):
+class PackStage(enum.StrEnum):
     PACKING = "packing"
     ASKING = "asking"  # for the receiver's slot
     QUEUED = "queued"  # for the link, which copies one pack at a time
@@ -41,49 +41,49 @@ class Trigger(enum.StrEnum):
     LANDED = "Landed"
 
 
-Table = dict[Mode, dict[tuple[Stage, Trigger], Stage]]
+Transitions = dict[Mode, dict[tuple[PackStage, Trigger], PackStage]]
 
-SENDING: Table = {
+SENDING: Transitions = {
     Mode.WRITE: {
-        (Stage.PACKING, Trigger.PACKED): Stage.ASKING,
-        (Stage.ASKING, Trigger.GO): Stage.QUEUED,
-        (Stage.QUEUED, Trigger.TURN): Stage.COPYING,
-        (Stage.COPYING, Trigger.MOVED): Stage.OVER,
+        (PackStage.PACKING, Trigger.PACKED): PackStage.ASKING,
+        (PackStage.ASKING, Trigger.GO): PackStage.QUEUED,
+        (PackStage.QUEUED, Trigger.TURN): PackStage.COPYING,
+        (PackStage.COPYING, Trigger.MOVED): PackStage.OVER,
     },
     Mode.READ: {
-        (Stage.PACKING, Trigger.PACKED): Stage.QUEUED,
-        (Stage.QUEUED, Trigger.TURN): Stage.COPYING,
-        (Stage.COPYING, Trigger.GO): Stage.OVER,
+        (PackStage.PACKING, Trigger.PACKED): PackStage.QUEUED,
+        (PackStage.QUEUED, Trigger.TURN): PackStage.COPYING,
+        (PackStage.COPYING, Trigger.GO): PackStage.OVER,
     },
     Mode.TWO_SIDED: {
-        (Stage.PACKING, Trigger.PACKED): Stage.QUEUED,
-        (Stage.QUEUED, Trigger.TURN): Stage.COPYING,
-        (Stage.COPYING, Trigger.MOVED): Stage.OVER,
+        (PackStage.PACKING, Trigger.PACKED): PackStage.QUEUED,
+        (PackStage.QUEUED, Trigger.TURN): PackStage.COPYING,
+        (PackStage.COPYING, Trigger.MOVED): PackStage.OVER,
     },
 }
 
-RECEIVING: Table = {
+RECEIVING: Transitions = {
     Mode.WRITE: {
-        (Stage.OFFERED, Trigger.TURN): Stage.UNCONFIRMED,
-        (Stage.OFFERED, Trigger.LANDED): Stage.OVER,  # The sender has withdrawn it.
-        (Stage.UNCONFIRMED, Trigger.LANDED): Stage.UNPACKING,
+        (PackStage.OFFERED, Trigger.TURN): PackStage.UNCONFIRMED,
+        (PackStage.OFFERED, Trigger.LANDED): PackStage.OVER,  # The sender has withdrawn it.
+        (PackStage.UNCONFIRMED, Trigger.LANDED): PackStage.UNPACKING,
     },
     Mode.READ: {
-        (Stage.OFFERED, Trigger.TURN): Stage.COPYING,
-        (Stage.COPYING, Trigger.MOVED): Stage.UNCONFIRMED,
-        (Stage.UNCONFIRMED, Trigger.LANDED): Stage.UNPACKING,
+        (PackStage.OFFERED, Trigger.TURN): PackStage.COPYING,
+        (PackStage.COPYING, Trigger.MOVED): PackStage.UNCONFIRMED,
+        (PackStage.UNCONFIRMED, Trigger.LANDED): PackStage.UNPACKING,
     },
     Mode.TWO_SIDED: {
-        (Stage.OFFERED, Trigger.TURN): Stage.COPYING,
-        (Stage.OFFERED, Trigger.LANDED): Stage.OFFERED,  # A send may end before its receive has begun,
-        (Stage.COPYING, Trigger.LANDED): Stage.COPYING,  # or ended. The pack keeps the news until then.
-        (Stage.COPYING, Trigger.MOVED): Stage.UNCONFIRMED,
-        (Stage.UNCONFIRMED, Trigger.LANDED): Stage.UNPACKING,
+        (PackStage.OFFERED, Trigger.TURN): PackStage.COPYING,
+        (PackStage.OFFERED, Trigger.LANDED): PackStage.OFFERED,  # A send may end before its receive has begun,
+        (PackStage.COPYING, Trigger.LANDED): PackStage.COPYING,  # or ended. The pack keeps the news until then.
+        (PackStage.COPYING, Trigger.MOVED): PackStage.UNCONFIRMED,
+        (PackStage.UNCONFIRMED, Trigger.LANDED): PackStage.UNPACKING,
     },
 }
 
 
-def next_stage(table: Table, mode: Mode, stage: Stage, trigger: Trigger) -> Stage:
+def next_stage(table: Transitions, mode: Mode, stage: PackStage, trigger: Trigger) -> PackStage:
     if (stage, trigger) not in table[mode]:
         raise PlanError(f"the peer broke the protocol: {trigger} came for a pack that is {stage}")
     return table[mode][stage, trigger]

@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 
 from eeplan.kv._endpoints import Endpoint
 from eeplan.kv.exchange import _protocol as p
-from eeplan.kv.exchange._cluster import Cluster, Node, Use
+from eeplan.kv.exchange._cluster import ExchangeCluster, Node, Use
 from eeplan.kv.exchange._machine import Watch
-from eeplan.kv.exchange._properties import Broken, Properties
+from eeplan.kv.exchange._properties import Broken, ExchangeProperties
 from eeplan.kv.exchange._receiver import ReceiverState
 from eeplan.kv.exchange._requests import assign
-from eeplan.kv.exchange._scenarios import TIMEOUT, Call, Scenario
+from eeplan.kv.exchange._scenarios import TIMEOUT, PlannedCall, Scenario
 from eeplan.kv.exchange._sender import SenderState
-from eeplan.kv.exchange._turn import Effects, Machines, Turn
+from eeplan.kv.exchange._turn import Effects, Machines, MoveInPlay
 
 _LONG = TIMEOUT / 2  # Timers from this to TIMEOUT may run out in any order.
 
@@ -30,7 +30,7 @@ class Kind(enum.Enum):
     FAULT = "fault"
 
 
-class Move(NamedTuple):
+class ExchangeMove(NamedTuple):
     kind: Kind
     node: int
     verb: str
@@ -38,22 +38,24 @@ class Move(NamedTuple):
     seconds: float = 0.0
 
 
-class System:
+class ExchangeSystem:
     def __init__(self, scenario: Scenario, copy: str, advance: Callable[[Any, p.Event], tuple[Any, Effects]]) -> None:
-        self.properties = Properties(scenario)
+        self.properties = ExchangeProperties(scenario)
         self._machines = Machines(advance)
         self._two_sided = copy == "two-sided"
-        senders, receivers = (range(len(side)) for side in (scenario.senders, scenario.receivers))
-        self._first = [SenderState(*scenario.end(copy, sending=True, number=n)) for n in senders] + [
-            ReceiverState(*scenario.end(copy, sending=False, number=n)) for n in receivers
-        ]
+        self._first: list[SenderState | ReceiverState] = []
+        for number in range(len(scenario.senders)):
+            self._first.append(SenderState(*scenario.end(copy, sending=True, number=number)))
+        for number in range(len(scenario.receivers)):
+            self._first.append(ReceiverState(*scenario.end(copy, sending=False, number=number)))
         self._posts = [
             [self._post(scenario, node, use, call) for use, call in enumerate(calls)]
             for node, calls in enumerate(self.properties.calls)
         ]
 
-    def _post(self, scenario: Scenario, node: int, use: int, call: Call) -> p.Offered | p.Asked:
-        transfer, holding = scenario.transfer(call), self._first[node].profile.holding
+    def _post(self, scenario: Scenario, node: int, use: int, call: PlannedCall) -> p.Offered | p.Asked:
+        transfer = scenario.transfer(call)
+        holding = self._first[node].profile.holding
         if node < self.properties.senders:
             assignment = None if call.held else assign(transfer, holding, "src")
             return p.Offered(use, call.name, TIMEOUT, assignment, call.lease)
@@ -61,10 +63,10 @@ class System:
         senders = tuple((rank, Endpoint("P", rank)) for rank in assignment.legs)
         return p.Asked(use, call.name, TIMEOUT, assignment, senders, fetch=call.held, keep=call.keep)
 
-    def start(self, faults: int) -> Cluster:
-        return Cluster(tuple(Node(self._machines.number(machine)) for machine in self._first), faults)
+    def start(self, faults: int) -> ExchangeCluster:
+        return ExchangeCluster(tuple(Node(self._machines.number(machine)) for machine in self._first), faults)
 
-    def judge(self, cluster: Cluster, moves: Any) -> Broken:
+    def judge(self, cluster: ExchangeCluster, moves: Any) -> Broken:
         if cluster.broken or any(move.kind in (Kind.CERTAIN, Kind.TIME) for move in moves):
             return cluster.broken
         for number, node in enumerate(cluster.nodes):
@@ -75,13 +77,13 @@ class System:
     def _machine(self, node: Node) -> Any:
         return self._machines.states[node.machine]
 
-    def _turn(self, cluster: Cluster) -> Turn:
-        return Turn(cluster, self._machines, self.properties, two_sided=self._two_sided)
+    def _turn(self, cluster: ExchangeCluster) -> MoveInPlay:
+        return MoveInPlay(cluster, self._machines, self.properties, two_sided=self._two_sided)
 
-    def moves(self, cluster: Cluster) -> list[Move]:
+    def moves(self, cluster: ExchangeCluster) -> list[ExchangeMove]:
         found = [move for number in range(len(cluster.nodes)) for move in self._of_node(cluster, number)]
         for write in sorted(cluster.late_writes, key=str):
-            found.append(Move(Kind.OPTIONAL, write.node, "gets a late write", write))
+            found.append(ExchangeMove(Kind.OPTIONAL, write.node, "gets a late write", write))
         at_rest = not any(move.kind is Kind.CERTAIN for move in found)
         soonest = min((move.seconds for move in found if move.kind is Kind.TIME), default=0.0)
         is_over = self._is_over(cluster)
@@ -98,14 +100,14 @@ class System:
             return necessary[:1] + [move for move in moves if move not in necessary]
         return moves
 
-    def _is_over(self, cluster: Cluster) -> bool:
+    def _is_over(self, cluster: ExchangeCluster) -> bool:
         """Whether every call has been made and has ended, so that only idle connections are left."""
         return all(
             len(node.uses) == len(calls) and all(use == Use(ended=True) for use in node.uses.values())
             for node, calls in zip(cluster.nodes, self.properties.calls, strict=True)
         )
 
-    def _may_be_early(self, cluster: Cluster, move: Move) -> bool:
+    def _may_be_early(self, cluster: ExchangeCluster, move: ExchangeMove) -> bool:
         """Giving up on a peer early would only repeat what its freeze shows."""
         if move.verb != "times out":
             return False
@@ -117,57 +119,59 @@ class System:
             watch is Watch.RESTING and len(machine.connections) > machine.settings.keep_peers
         )
 
-    def _of_node(self, cluster: Cluster, number: int) -> Iterator[Move]:
+    def _of_node(self, cluster: ExchangeCluster, number: int) -> Iterator[ExchangeMove]:
         node = cluster.nodes[number]
         if node.frozen:
-            yield Move(Kind.OPTIONAL, number, "thaws")
+            yield ExchangeMove(Kind.OPTIONAL, number, "thaws")
             return
         if self._machine(node).awake:
             yield from self._of_caller(node, number)
         elif not node.retired:
-            yield Move(Kind.CERTAIN, number, "wakes")
+            yield ExchangeMove(Kind.CERTAIN, number, "wakes")
         for end, stream in sorted(cluster.streams.items(), key=lambda item: item[0]):
             if end.node == number and stream.messages:
-                yield Move(Kind.CERTAIN, number, "hears", end)
+                yield ExchangeMove(Kind.CERTAIN, number, "hears", end)
         if stage := next((task for task in node.tasks if isinstance(task, p.Stage)), None):
-            yield Move(Kind.CERTAIN, number, "stages", stage)
+            yield ExchangeMove(Kind.CERTAIN, number, "stages", stage)
         for task in _next_copies(node):
             yield from self._of_copy(cluster, number, task)
         for timer, seconds in sorted(node.timers.items()):
-            yield Move(Kind.TIME, number, "times out", timer, _LONG if _LONG < seconds <= TIMEOUT else seconds)
+            yield ExchangeMove(Kind.TIME, number, "times out", timer, _LONG if _LONG < seconds <= TIMEOUT else seconds)
         if any(not use.ended for use in node.uses.values()) or node.links:
             for verb in ("freezes", "restarts", "sleeps"):
-                yield Move(Kind.FAULT, number, verb)
+                yield ExchangeMove(Kind.FAULT, number, verb)
 
-    def _of_caller(self, node: Node, number: int) -> Iterator[Move]:
-        calls, posted = self.properties.calls[number], len(node.uses)
+    def _of_caller(self, node: Node, number: int) -> Iterator[ExchangeMove]:
+        calls = self.properties.calls[number]
+        posted = len(node.uses)
         in_progress = [use for use in range(posted) if not node.uses[use].ended]
         unsettled = [use for use in range(posted) if use in in_progress or node.uses[use].quarantined]
         if posted < len(calls) and all(calls[use].name != calls[posted].name for use in unsettled):
-            yield Move(Kind.CERTAIN, number, "posts", posted)
+            yield ExchangeMove(Kind.CERTAIN, number, "posts", posted)
         for use in in_progress:
-            yield Move(Kind.FAULT, number, "cancels", use)
+            yield ExchangeMove(Kind.FAULT, number, "cancels", use)
 
-    def _of_copy(self, cluster: Cluster, number: int, task: p.Move) -> Iterator[Move]:
+    def _of_copy(self, cluster: ExchangeCluster, number: int, task: p.Move) -> Iterator[ExchangeMove]:
         remote = cluster.nodes[number].links[task.pack.link]
         if remote is None or not self._turn(cluster).reaches(remote):
-            yield Move(Kind.CERTAIN, number, "gives a copy up", task)
+            yield ExchangeMove(Kind.CERTAIN, number, "gives a copy up", task)
             return
         other = cluster.nodes[remote.node]
         partner = next((each for each in _next_copies(other) if each.pack.link == remote.link), None)
         if other.frozen or (self._two_sided and partner is None):
-            yield Move(Kind.TIME, number, "gives a copy up", task, _LONG)
+            yield ExchangeMove(Kind.TIME, number, "gives a copy up", task, _LONG)
             return
         if not self._two_sided or number < self.properties.senders:
-            yield Move(Kind.CERTAIN, number, "copies", (task, partner))
-        yield Move(Kind.FAULT, number, "gives a copy up", task)
+            yield ExchangeMove(Kind.CERTAIN, number, "copies", (task, partner))
+        yield ExchangeMove(Kind.FAULT, number, "gives a copy up", task)
 
-    def apply(self, cluster: Cluster, move: Move) -> Cluster:
+    def apply(self, cluster: ExchangeCluster, move: ExchangeMove) -> ExchangeCluster:
         return self.play(cluster, move).cluster
 
-    def play(self, cluster: Cluster, move: Move) -> Turn:
+    def play(self, cluster: ExchangeCluster, move: ExchangeMove) -> MoveInPlay:
         turn = self._turn(self._blamed(cluster, move) if move.kind is Kind.FAULT else cluster)
-        number, what = move.node, move.what
+        number = move.node
+        what = move.what
         node = cluster.nodes[number]
         match move.verb:
             case "posts":
@@ -200,7 +204,7 @@ class System:
                 turn.report(number, p.Woke(self._first[number].profile))
         return turn
 
-    def _blamed(self, cluster: Cluster, move: Move) -> Cluster:
+    def _blamed(self, cluster: ExchangeCluster, move: ExchangeMove) -> ExchangeCluster:
         """Note what a fault may excuse. Taking a peer for stalled or idle too early excuses nothing."""
         cluster = cluster._replace(faults=cluster.faults - 1)
         if move.verb == "times out" and move.what.clock is p.Clock.WATCH:

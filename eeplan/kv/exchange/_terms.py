@@ -96,7 +96,8 @@ class Terms:
 
     def steps(self, legs: Iterable[Leg], digest: str) -> Steps:
         """The steps of the legs between these two ranks."""
-        in_place, staged = [], []
+        in_place = []
+        staged = []
         for leg in legs:
             parts = tuple(part.nbytes for part in self.prefill.holding.model.group(leg.group).parts)
             memories = self.prefill.holding.memory, self.decode.holding.memory

@@ -3,19 +3,36 @@
 Dialling and linking happen at once. Messages, packs, copies and timers take their time, so they are moves.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 from eeplan._frozen_map import EMPTY
 from eeplan.kv._leg import Leg
 from eeplan.kv.exchange import _protocol as p
-from eeplan.kv.exchange._cluster import Cell, Cluster, Contents, End, LateWrite, Node, Remote, Stream, Task, Use
+from eeplan.kv.exchange._cluster import (
+    Cell,
+    Contents,
+    ExchangeCluster,
+    LateWrite,
+    LinkEnd,
+    Node,
+    SocketEnd,
+    Stream,
+    Task,
+    Use,
+)
 from eeplan.kv.exchange._machine import Machine
-from eeplan.kv.exchange._properties import Broken, Properties
+from eeplan.kv.exchange._properties import Broken, ExchangeProperties
 from eeplan.kv.exchange._scenarios import CELL_BYTES
 from eeplan.kv.exchange._terms import Step
 
 Effects = tuple[p.Effect, ...]
+
+
+class _StagingSlot(NamedTuple):
+    node: int
+    link: p.LinkId
+    slot: int
 
 
 class Machines:
@@ -34,9 +51,11 @@ class Machines:
         return number
 
     def advance(self, number: int, event: p.Event) -> tuple[int, Effects]:
-        if (known := self._known.get((number, event))) is None:
+        known = self._known.get((number, event))
+        if known is None:
             after, effects = self._advance(self.states[number], event)
-            known = self._known[number, event] = self.number(after), effects
+            known = self.number(after), effects
+            self._known[number, event] = known
         return known
 
 
@@ -59,9 +78,13 @@ def _cells(step: Step) -> tuple[Cell, ...]:
     return cells_of([section.leg for section in step.sections])
 
 
-class Turn:
-    def __init__(self, cluster: Cluster, machines: Machines, properties: Properties, *, two_sided: bool) -> None:
-        self.cluster, self._machines, self._properties = cluster, machines, properties
+class MoveInPlay:
+    def __init__(
+        self, cluster: ExchangeCluster, machines: Machines, properties: ExchangeProperties, *, two_sided: bool
+    ) -> None:
+        self.cluster = cluster
+        self._machines = machines
+        self._properties = properties
         self._two_sided = two_sided
         self.log: list[tuple[int, p.Event, Effects]] = []
         self._pending: list[tuple[int, p.Event]] = []
@@ -101,34 +124,39 @@ class Turn:
             case p.Arm(timer, seconds) if seconds is not None:
                 self.change(number, timers=node.timers.set(timer, seconds))
             case p.Send(peer, message):
-                self._send(End(number, node.life, peer), message)
+                self._send(SocketEnd(number, node.life, peer), message)
             case p.Close(peer):
-                self.close(End(number, node.life, peer))
+                self.close(SocketEnd(number, node.life, peer))
             case p.Dial(peer, address):
-                self._dial(End(number, node.life, peer), address.port)
+                self._dial(SocketEnd(number, node.life, peer), address.port)
             case p.Greet(link):
                 card = " ".join(map(str, (number, node.life, *link)))
                 self.change(number, links=node.links.set(link, None))
                 self._send(
-                    End(number, node.life, link.peer), p.Hello(self._machines.states[node.machine].profile, card, 0)
+                    SocketEnd(number, node.life, link.peer),
+                    p.Hello(self._machines.states[node.machine].profile, card, 0),
                 )
             case p.Link(link, card):
                 other, life, *theirs = map(int, card.split())
-                self.change(number, links=node.links.set(link, Remote(other, life, p.LinkId(*theirs))))
+                self.change(number, links=node.links.set(link, LinkEnd(other, life, p.LinkId(*theirs))))
                 self._pending.append((number, p.Linked(link)))
             case p.Stage() | p.Move() | p.Unlink():
                 self.change(number, tasks=(*node.tasks, effect))
             case p.Retire(generation):
                 self.change(number, retired=node.retired | {generation})
-            case p.End(use, failure, _, quarantined):
-                call = self._properties.calls[number][use]
-                self.change(number, uses=node.uses.set(use, Use(True, frozenset(cells_of(quarantined)))))
-                if failure is None:
-                    self._judge(self._properties.of_success(self.cluster, number, call))
-                else:
-                    self._judge(self._properties.of_failure(self.cluster, number, call, failure))
+            case p.End():
+                self._end_use(number, effect)
             case p.Release(use):
-                self.change(number, uses=node.uses.set(use, Use(True)))
+                self.change(number, uses=node.uses.set(use, Use(ended=True)))
+
+    def _end_use(self, number: int, end: p.End) -> None:
+        call = self._properties.calls[number][end.use]
+        ended = Use(ended=True, quarantined=frozenset(cells_of(end.quarantined)))
+        self.change(number, uses=self.node(number).uses.set(end.use, ended))
+        if end.failure is None:
+            self._judge(self._properties.of_success(self.cluster, number, call))
+        else:
+            self._judge(self._properties.of_failure(self.cluster, number, call, end.failure))
 
     def _tidy(self, number: int) -> None:
         """Close the links that have no copy left, and destroy the retired generations that have no link."""
@@ -138,22 +166,26 @@ class Turn:
             if isinstance(task, p.Unlink) and task.link not in moving:
                 self.take(number, task)
                 self.change(number, links=self.node(number).links.without(task.link))
-                self._forget_writes(lambda write: write[:2] == (number, task.link) and write.two_sided)  # noqa: B023
+                self._forget_writes(w for w in self._writes_to(number) if w.two_sided and w.link == task.link)
                 self._pending.append((number, p.Unlinked(task.link)))
         node = self.node(number)
-        for generation in sorted(node.retired - {link.generation for link in (*node.links, *map(link_of, node.tasks))}):
+        in_use = {link.generation for link in (*node.links, *map(link_of, node.tasks))}
+        for generation in sorted(node.retired - in_use):
             self.change(number, retired=self.node(number).retired - {generation})
-            self._forget_writes(lambda write: (write.node, write.link.generation) == (number, generation))  # noqa: B023
+            self._forget_writes(w for w in self._writes_to(number) if w.link.generation == generation)
             self._pending.append((number, p.Destroyed(generation)))
 
-    def _forget_writes(self, is_gone: Callable[[LateWrite], bool]) -> None:
-        self.change_cluster(late_writes=frozenset(write for write in self.cluster.late_writes if not is_gone(write)))
+    def _writes_to(self, number: int) -> list[LateWrite]:
+        return [write for write in self.cluster.late_writes if write.node == number]
+
+    def _forget_writes(self, writes: Iterable[LateWrite]) -> None:
+        self.change_cluster(late_writes=self.cluster.late_writes.difference(writes))
 
     # Connections
 
-    def _dial(self, ours: End, sender: int) -> None:
+    def _dial(self, ours: SocketEnd, sender: int) -> None:
         node = self.node(sender)
-        theirs = End(sender, node.life, node.accepted)
+        theirs = SocketEnd(sender, node.life, node.accepted)
         self.change(sender, accepted=node.accepted + 1)
         accepted = p.Accepted(theirs.peer, self._properties.label(ours.node))
         self.change_cluster(
@@ -161,16 +193,16 @@ class Turn:
         )
         self._pending.append((ours.node, p.Dialled(ours.peer)))
 
-    def _send(self, ours: End, message: p.Message | None) -> None:
+    def _send(self, ours: SocketEnd, message: p.Message | None) -> None:
         streams = self.cluster.streams
         if ours in streams and (theirs := streams[ours].source) in streams:
             self.change_cluster(streams=streams.set(theirs, Stream(ours, (*streams[theirs].messages, message))))
 
-    def close(self, ours: End) -> None:
+    def close(self, ours: SocketEnd) -> None:
         self._send(ours, None)
         self.change_cluster(streams=self.cluster.streams.without(ours))
 
-    def deliver(self, end: End) -> None:
+    def deliver(self, end: SocketEnd) -> None:
         source, (message, *rest) = self.cluster.streams[end]
         self.change_cluster(streams=self.cluster.streams.set(end, Stream(source, tuple(rest))))
         if message is None:
@@ -211,13 +243,13 @@ class Turn:
         """Carry out a copy. On a two-sided transport `task` is the send, and `other` the receive."""
         remote = self.node(number).links[task.pack.link]
         assert remote is not None
-        ours = number, task.pack.link, task.slot
-        theirs = remote.node, remote.link, other.slot if other else task.remote // CELL_BYTES
+        ours = _StagingSlot(number, task.pack.link, task.slot)
+        theirs = _StagingSlot(remote.node, remote.link, other.slot if other else task.remote // CELL_BYTES)
         source, target = (ours, theirs) if number < self._properties.senders else (theirs, ours)
         if task.in_place is None:
             self._fill(*target, self._slot(*source))
         else:
-            self._write(target[0], _cells(task.in_place), self._read(source[0], _cells(task.in_place)))
+            self._write(target.node, _cells(task.in_place), self._read(source.node, _cells(task.in_place)))
         self.take(number, task)
         self.report(number, p.Moved(task.pack))
         if other:
@@ -237,7 +269,7 @@ class Turn:
             return
         self.change_cluster(late_writes=self.cluster.late_writes | {write})
 
-    def reaches(self, remote: Remote) -> bool:
+    def reaches(self, remote: LinkEnd) -> bool:
         node = self.node(remote.node)
         if self._two_sided:
             return node.life == remote.life and remote.link in node.links
@@ -245,7 +277,7 @@ class Turn:
         return node.life == remote.life and remote.link.generation in (generation, *node.retired)
 
     def land(self, write: LateWrite) -> None:
-        self._forget_writes(lambda other: other == write)
+        self._forget_writes([write])
         if write.cells is None:
             self._fill(write.node, write.link, write.slot, (None,))
         else:
@@ -257,7 +289,7 @@ class Turn:
         for task in node.tasks:
             if isinstance(task, p.Move):
                 self.give_up(number, task)
-        self._forget_writes(lambda write: write.node == number)
+        self._forget_writes(self._writes_to(number))
         for end in sorted(end for end in self.cluster.streams if end.node == number):
             self.close(end)
         uses = EMPTY

@@ -32,7 +32,7 @@ def _destroy(dp_group: Any) -> None:
     need("vllm", "vllm.distributed:stateless_destroy_torch_distributed_process_group")(dp_group)
 
 
-class Attempt:
+class CoreAttempt:
     """Has one method for each `protocol.Task`, under the task's name. A joiner prepares in `Joining` instead."""
 
     def __init__(self, core: Any, resize: elastic.Resize, member: int) -> None:

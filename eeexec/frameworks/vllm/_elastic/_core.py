@@ -14,9 +14,9 @@ from eeexec.elastic._attempt import meet
 from eeexec.elastic._store import found
 from eeexec.errors import ExecError
 from eeexec.frameworks.vllm._elastic import _config
-from eeexec.frameworks.vllm._elastic._attempt import Attempt, execute
+from eeexec.frameworks.vllm._elastic._attempt import CoreAttempt, execute
 from eeexec.frameworks.vllm._elastic._joiner import Joining, refusal
-from eeexec.frameworks.vllm._elastic._stores import FOUNDERS, Seat, append_line, lines
+from eeexec.frameworks.vllm._elastic._stores import FOUNDERS, LedgerAccess, append_line, lines
 from eeexec.groups import connect_store
 from eeplan import PlanError, elastic
 from eeplan.elastic.protocol import Task
@@ -32,13 +32,13 @@ class _Tasks:
         self._core = core
         self._member = member
         self._joining = joining
-        self._attempt: Attempt | None = None
+        self._attempt: CoreAttempt | None = None
 
     def run(self, task: Task, resize: elastic.Resize, paused: bool) -> Future[None] | None:
         if self._joining and not paused:
             return self._joining.tasks[task]
         if self._attempt is None:
-            self._attempt = Attempt(self._core, resize, self._member)
+            self._attempt = CoreAttempt(self._core, resize, self._member)
         started: Future[None] | None = getattr(self._attempt, task.value)()
         return started
 
@@ -63,30 +63,30 @@ class ElasticCore(DPEngineCoreProc):  # type: ignore[misc]
     # Starting
 
     def _init_data_parallel(self, vllm_config: Any) -> None:
-        seat = Seat.of(vllm_config.parallel_config, joins=_config.is_joiner())
+        access = LedgerAccess.of(vllm_config.parallel_config, joins=_config.is_joiner())
         if _config.is_joiner():
-            self._arrive(vllm_config, seat)
+            self._arrive(vllm_config, access)
         else:
-            self._found(vllm_config, seat)
+            self._found(vllm_config, access)
 
-    def _start_driver(self, seat: Seat, joining: Joining | None) -> None:
-        tasks = _Tasks(self, seat.member, joining)
-        self._driver = MemberDriver(seat.host, seat.port, seat.member, tasks, deadlines=_config.ENGINE_DEADLINES)
+    def _start_driver(self, access: LedgerAccess, joining: Joining | None) -> None:
+        tasks = _Tasks(self, access.member, joining)
+        self._driver = MemberDriver(access.host, access.port, access.member, tasks, deadlines=_config.ENGINE_DEADLINES)
 
-    def _found(self, vllm_config: Any, seat: Seat) -> None:
+    def _found(self, vllm_config: Any, access: LedgerAccess) -> None:
         """A rank without this part would answer our vote with vLLM's next collective."""
         world = _config.world_of(vllm_config)
-        store = connect_store(seat.host, seat.port)
-        append_line(store, FOUNDERS, seat.member)
+        store = connect_store(access.host, access.port)
+        append_line(store, FOUNDERS, access.member)
         super()._init_data_parallel(vllm_config)  # Every rank has come by its end.
         if others := sorted(set(world.ids) - set(lines(store, FOUNDERS))):
             raise ExecError(f"this rank has EEPLAN=elastic, and ranks {others} do not; set it on every rank or on none")
         if not found(store, world):
             raise ExecError("the ranks differ in their experts or their parallel sizes; start them with the same flags")
-        self._start_driver(seat, None)
+        self._start_driver(access, None)
 
-    def _arrive(self, vllm_config: Any, seat: Seat) -> None:
-        self._start_driver(seat, self._joining)
+    def _arrive(self, vllm_config: Any, access: LedgerAccess) -> None:
+        self._start_driver(access, self._joining)
         resize = self._driver.state.resize
         if resize is None:
             raise ExecError(refusal(self._driver))

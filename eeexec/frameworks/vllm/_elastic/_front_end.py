@@ -12,11 +12,11 @@ from eeexec.errors import ExecError
 from eeexec.frameworks._interface import need
 from eeexec.frameworks.vllm._elastic import _config, _stores
 from eeexec.frameworks.vllm._elastic._desk import Desk
-from eeexec.frameworks.vllm._elastic._stores import Answer, Request, Seat, Status
+from eeexec.frameworks.vllm._elastic._stores import Answer, DeskStatus, LedgerAccess, ScaleRequest
 from eeexec.groups import connect_store
 from eeplan import PlanError
 from eeplan._values import MAX_RANKS, seconds, whole
-from eeplan.elastic._scale import Outcome
+from eeplan.elastic._scale import ScaleOutcome
 
 MIDDLEWARE = "vllm.entrypoints.serve.elastic_ep.middleware"
 _POLL_SECONDS = 0.05
@@ -36,9 +36,9 @@ class FrontEnd:
     def __init__(self, engine: Any) -> None:
         self._client = engine.engine_core
         self._parallel_config = engine.vllm_config.parallel_config
-        self._seat = Seat.of(self._parallel_config, joins=_config.is_joiner())
-        self._store: Any = connect_store(self._seat.host, self._seat.port, _STORE_SECONDS)
-        self._desk = Desk(self._client, self._seat) if self._parallel_config.data_parallel_rank == 0 else None
+        self._access = LedgerAccess.of(self._parallel_config, joins=_config.is_joiner())
+        self._store: Any = connect_store(self._access.host, self._access.port, _STORE_SECONDS)
+        self._desk = Desk(self._client, self._access) if self._parallel_config.data_parallel_rank == 0 else None
         if self._desk:
             at_exit(self._desk, Desk.close)
         self._drained_at = 0  # The last epoch for which it has said so.
@@ -49,22 +49,22 @@ class FrontEnd:
         if prepare_timeout is None:
             prepare_timeout = need("vllm", "vllm.envs").VLLM_ENGINE_READY_TIMEOUT_S
         try:
-            request = Request(
+            request = ScaleRequest(
                 uuid.uuid4().hex,
                 whole("new_data_parallel_size", size, 1, MAX_RANKS),
                 seconds("prepare_timeout", prepare_timeout),
                 seconds("drain_timeout", drain_timeout),
             )
         except PlanError as error:
-            return Answer(Outcome.IMPOSSIBLE.value, str(error))
+            return Answer(ScaleOutcome.IMPOSSIBLE.value, str(error))
         try:
             answer = await self._ask(request)
             await self._follow_once()  # So that this rank's gate agrees with the answer.
         except RuntimeError as error:
-            return Answer(Outcome.FAILED.value, f"rank 0's front end does not answer: {error}")
+            return Answer(ScaleOutcome.FAILED.value, f"rank 0's front end does not answer: {error}")
         return answer
 
-    async def _ask(self, request: Request) -> Answer:
+    async def _ask(self, request: ScaleRequest) -> Answer:
         key = _stores.answer_key(request.id)
         patience = request.prepare_timeout + request.drain_timeout + _config.PAUSE_SECONDS + _STORE_SECONDS
         due = time.monotonic() + patience
@@ -76,8 +76,8 @@ class FrontEnd:
         await asyncio.to_thread(self._store.delete_key, key)
         return Answer(*json.loads(text))
 
-    async def status(self) -> Status:
-        return Status(*json.loads(await asyncio.to_thread(self._store.get, _stores.STATUS)))
+    async def status(self) -> DeskStatus:
+        return DeskStatus(*json.loads(await asyncio.to_thread(self._store.get, _stores.STATUS)))
 
     async def _follow(self) -> None:
         while True:
@@ -88,10 +88,10 @@ class FrontEnd:
                 return
             await asyncio.sleep(_POLL_SECONDS if status.epoch else _IDLE_POLL_SECONDS)
 
-    async def _follow_once(self) -> Status:
+    async def _follow_once(self) -> DeskStatus:
         async with self._following:
             status = await self.status()
-            member = self._seat.member
+            member = self._access.member
             is_draining = member in status.draining
             gate = need("vllm", MIDDLEWARE)
             gate.set_elastic_ep_rank_retired(member in status.retired)

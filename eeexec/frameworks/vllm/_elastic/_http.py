@@ -7,16 +7,16 @@ from typing import Any
 
 from eeexec.frameworks._interface import need, reading
 from eeexec.frameworks.vllm._elastic._front_end import Admitted, front_end_of
-from eeplan.elastic._scale import Outcome
+from eeplan.elastic._scale import ScaleOutcome
 
 _SCALE = "/scale_elastic_ep"
 _NO_WORK = frozenset({_SCALE, "/is_scaling_elastic_ep", "/health", "/metrics"})  # Open on a rank that drains.
 _DRAIN_SECONDS = 120  # vLLM's default.
 _CODES = {
-    Outcome.IMPOSSIBLE: HTTPStatus.BAD_REQUEST,
-    Outcome.NOT_DRAINED: HTTPStatus.REQUEST_TIMEOUT,
-    Outcome.BUSY: HTTPStatus.CONFLICT,
-    Outcome.FAILED: HTTPStatus.INTERNAL_SERVER_ERROR,
+    ScaleOutcome.IMPOSSIBLE: HTTPStatus.BAD_REQUEST,
+    ScaleOutcome.NOT_DRAINED: HTTPStatus.REQUEST_TIMEOUT,
+    ScaleOutcome.BUSY: HTTPStatus.CONFLICT,
+    ScaleOutcome.FAILED: HTTPStatus.INTERNAL_SERVER_ERROR,
 }
 
 
@@ -37,7 +37,7 @@ def replace_route(module: ModuleType) -> None:
             raise http_error(HTTPStatus.BAD_REQUEST, "the body is not a JSON object") from error
         size = body.get("new_data_parallel_size")
         answer = await front_end.scale(size, body.get("drain_timeout", _DRAIN_SECONDS), body.get("prepare_timeout"))
-        if code := _CODES.get(Outcome(answer.outcome)):
+        if code := _CODES.get(ScaleOutcome(answer.outcome)):
             raise http_error(code, answer.message)
         return {"message": f"Scaled to {size} data parallel engines"}
 

@@ -14,8 +14,7 @@ from contextlib import contextmanager, suppress
 from eeexec.elastic import MemberDriver
 from eeexec.errors import ExecError
 from eeplan.elastic import Role
-from eeplan.elastic._tasks import WHILE_SERVING
-from eeplan.elastic.protocol import Task
+from eeplan.elastic.protocol import WHILE_SERVING, Task
 
 
 class Joining:

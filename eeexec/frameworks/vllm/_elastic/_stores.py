@@ -13,8 +13,8 @@ _PREFIX = "eeplan/vllm/1/"  # 1 is the version of the format.
 
 # In the first store.
 FOUNDERS = f"{_PREFIX}founders"  # A line for each first rank that has this part.
-REQUESTS = f"{_PREFIX}requests"  # A queue of `Request`s.
-STATUS = f"{_PREFIX}status"  # The `Status`.
+REQUESTS = f"{_PREFIX}requests"  # A queue of `ScaleRequest`s.
+STATUS = f"{_PREFIX}status"  # The `DeskStatus`.
 
 
 def answer_key(request_id: str) -> str:
@@ -27,7 +27,7 @@ def drained_key(epoch: int) -> str:
 
 
 # In an attempt's store.
-TERMS = f"{_PREFIX}terms"  # The `Terms`.
+TERMS = f"{_PREFIX}terms"  # The `JoinTerms`.
 
 
 def prepared_key(rank: int) -> str:
@@ -35,7 +35,7 @@ def prepared_key(rank: int) -> str:
     return f"{_PREFIX}prepared/{rank}"
 
 
-class Request(NamedTuple):
+class ScaleRequest(NamedTuple):
     id: str
     size: int
     prepare_timeout: float
@@ -43,13 +43,13 @@ class Request(NamedTuple):
 
 
 class Answer(NamedTuple):
-    """`outcome` is a value of `eeplan.elastic._scale.Outcome`."""
+    """`outcome` is a value of `eeplan.elastic._scale.ScaleOutcome`."""
 
     outcome: str
     message: str
 
 
-class Status(NamedTuple):
+class DeskStatus(NamedTuple):
     """`report` is for the operator. The rest tells each front end what to do, by member id."""
 
     report: dict[str, Any]
@@ -58,7 +58,7 @@ class Status(NamedTuple):
     retired: list[int]  # Those that have left, and the leavers that drain: their engines may end at any moment.
 
 
-class Terms(NamedTuple):
+class JoinTerms(NamedTuple):
     """For the joiners: where the ledger is, and the member id of each rank."""
 
     ledger_port: int
@@ -73,7 +73,7 @@ def lines(store: dist.Store, key: str) -> list[Any]:
     return [json.loads(line) for line in peek(store, key).splitlines()]
 
 
-class Seat(NamedTuple):
+class LedgerAccess(NamedTuple):
     """Where a server finds the ledger, and who it is there."""
 
     host: str
@@ -91,5 +91,5 @@ class Seat(NamedTuple):
         text = peek(connect_store(host, port), TERMS)
         if not text:
             raise ExecError("this rank has EEPLAN=elastic, and rank 0 does not; set it on every rank or on none")
-        terms = Terms(*json.loads(text))
+        terms = JoinTerms(*json.loads(text))
         return cls(host, terms.ledger_port, terms.members[rank])

@@ -1,13 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-newest test-vllm test-vllm-ascend test-sglang lint
+.PHONY: demo reference test test-newest test-vllm test-vllm-ascend test-sglang lint
 
 # Plan a DeepSeek-V3 transfer, then move a small one between local processes.
 demo: .venv/demo-ready
 	$(BIN)/eeplan transfer --model deepseek-v3 --prefill tp=8,dcp=2,block_size=128 --decode tp=4,block_size=64 --tokens 5000
 	@echo
 	$(BIN)/eeplan rehearse --model deepseek-v3 --prefill tp=2,dcp=2,block_size=128 --decode pp=2,block_size=64 --tokens 1000
+
+# The API reference, from the docstrings of the public modules. Open build/reference/index.html.
+reference: .venv/dev-ready
+	$(BIN)/pdoc --docformat markdown --output-directory build/reference \
+		$$($(BIN)/python -c 'from tests.test_api import public_modules; print(*public_modules())')
 
 test: lint
 	$(BIN)/pytest -q -n 3

@@ -11,6 +11,7 @@ from eeplan.layout import Layout
 from eeplan.model import CacheGroup, Model, Part
 
 __all__ = ["CacheGroup", "Layout", "Model", "Part", "PlanError"]
+__version__ = "0.2.0"
 
 _ON_DEMAND = (
     "deployment",

@@ -6,11 +6,14 @@ from pathlib import Path
 
 import pytest
 
+import eeplan
+
 ROOT = Path(__file__).parents[1]
 PROBE = """
-import importlib.resources, importlib.util, eeexec, eeplan
+import importlib.metadata, importlib.resources, importlib.util, eeexec, eeplan
 assert "site-packages" in eeplan.__file__ and not importlib.util.find_spec("torch")
 assert all((importlib.resources.files(package) / "py.typed").is_file() for package in (eeplan, eeexec))
+assert importlib.metadata.version("eeplan") == eeplan.__version__
 from eeplan import deployment, elastic, experts, kv, serialize, sleep, step, views
 """
 
@@ -31,6 +34,7 @@ def test_an_install_plans_without_torch(source, tmp_path):
     run(sys.executable, "-m", "venv", "--without-pip", programs.parent)
     run(sys.executable, "-m", "pip", "--python", programs / "python", "install", "--no-compile", target)
     run(programs / "python", "-c", PROBE, cwd=tmp_path)
+    assert run(programs / "eeplan", "--version").stdout == f"eeplan {eeplan.__version__}\n"
     flags = ["--model=kimi-k2", "--prefill=tp=2", "--decode=tp=1", "--tokens=100"]
     assert "6.7 MiB" in run(programs / "eeplan", "transfer", *flags, cwd=tmp_path).stdout
     for words, cure in ((["rehearse"], "torch"), (["transfer", "--plot=plan.png"], "matplotlib")):

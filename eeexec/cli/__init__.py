@@ -11,7 +11,7 @@ import sys
 from collections.abc import Sequence
 
 from eeexec.errors import ExecError
-from eeplan import PlanError
+from eeplan import PlanError, __version__
 
 __all__ = ["main"]
 
@@ -41,6 +41,7 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
         epilog=_EXAMPLES,
         formatter_class=raw,
     )
+    parser.add_argument("--version", action="version", version=f"eeplan {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, summary in _COMMANDS.items():
         command = commands.add_parser(name, help=summary, formatter_class=raw, allow_abbrev=False)

@@ -58,7 +58,17 @@ def shrink(deployment, ranks=(0, 1, 2)):
 
 
 def ended(server):
-    until(lambda: server._process.poll() is not None, 300)
+    """Its log, once none of its processes is left."""
+
+    def is_gone():
+        server._process.poll()
+        try:
+            os.killpg(server._process.pid, 0)
+        except ProcessLookupError:
+            return True
+        return False
+
+    until(is_gone, 300)
     return server.log.read_text()
 
 

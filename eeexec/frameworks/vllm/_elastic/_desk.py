@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import threading
 import time
 from contextlib import suppress
@@ -217,5 +218,7 @@ class Desk:
 
 def _with_ranks(reason: str, resize: elastic.Resize) -> str:
     """A reason names members, whose ids part from their ranks after the first attempt."""
-    renamed = [f"member {member} is rank {rank}" for rank, member in enumerate(resize.bridge) if member != rank]
+    numbers = {int(number) for number in re.findall(r"\d+", reason)}
+    ranks = {member: rank for rank, member in enumerate(resize.bridge) if member in numbers}
+    renamed = [f"member {member} is rank {rank}" for member, rank in ranks.items() if member != rank]
     return f"{reason} ({', '.join(renamed)})" if renamed else reason

@@ -4,6 +4,7 @@ So that thread only reports how far it has come. Another follows the ledger mean
 attempt is over: a joiner that waits inside a library for groups that will never form cannot be reached otherwise.
 """
 
+import multiprocessing
 import os
 import sys
 import threading
@@ -36,6 +37,8 @@ class Joining:
         if not driver.active:
             print(refusal(driver), file=sys.stderr, flush=True)
             driver.close()
+            for worker in multiprocessing.active_children():  # Until it has started, a worker outlives its engine.
+                worker.kill()
             os._exit(1)
 
     def hand_over(self) -> None:

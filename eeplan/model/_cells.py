@@ -63,7 +63,7 @@ class CellTypes(NamedTuple):
         dtype = compute if dtype is None else plain_dtype("dtype", dtype, *_SCALED, *_MLA_ONLY)
         if ITEM_BYTES.get(dtype, 1) > 1:
             compute = dtype
-        if not indexer_dtype:
+        if indexer_dtype is None or instance("indexer_dtype", indexer_dtype, str) == "":
             indexer_dtype = _FP8 if dtype in _MLA_ONLY else compute
         return cls(dtype, plain_dtype("indexer_dtype", indexer_dtype, "mxfp4", "nvfp4"), compute)
 

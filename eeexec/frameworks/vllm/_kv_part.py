@@ -7,13 +7,14 @@ from typing import Any
 
 from eeexec.frameworks._interface import reading
 from eeexec.frameworks._plugin import Patch
-from eeplan._handoff._launch import NAME, NIXL_NAMES, is_replaced
 
 _OUR_MODULE = "eeexec.frameworks.vllm.connector"
 _NIXL_MODULE = "vllm.distributed.kv_transfer.kv_connector.v1.nixl"
 
 
 def _choose(config: Any) -> None:
+    from eeplan._handoff._launch import NAME, NIXL_NAMES, is_replaced  # Listing the parts must not load eeplan.
+
     if is_replaced(config.kv_connector, config.kv_connector_module_path):
         if config.kv_connector in NIXL_NAMES:  # The host is set up for that engine.
             config.kv_connector_extra_config.setdefault("transport", "nixl")
@@ -42,6 +43,8 @@ def _replace_connector(module: ModuleType) -> None:
 
 
 def _check_connector(_: ModuleType) -> None:
+    from eeplan._handoff._launch import NAME
+
     getattr(importlib.import_module(_OUR_MODULE), NAME)
 
 

@@ -7,7 +7,6 @@ placement for FIRST, plans on all workloads but one, and is scored on that one. 
 folds. STAIR is slow, so it gets a few layers, and ours runs on those too. The exit status is 1 if a goal is missed.
 """
 
-import dataclasses
 import importlib
 import statistics
 import sys
@@ -54,8 +53,8 @@ def mean_balance(placement, loads):
 def stair_policy():
     """vllm-ascend's planner with its default settings, from its wheel."""
     version = peers.versions("vllm-ascend")[-1]
-    scope = {"config": dataclasses.dataclass, "NormalDist": statistics.NormalDist, "__name__": __name__}
-    scope |= dict.fromkeys(("field_validator", "model_validator"), lambda *_, **__: lambda function: function)
+    scope = {"ConfigDict": dict, "NormalDist": statistics.NormalDist}
+    scope |= dict.fromkeys(("config", "field_validator", "model_validator"), lambda *_, **__: lambda same: same)
     path = peers.wheel("vllm-ascend", version) / "vllm_ascend/ascend_config.py"
     config = source.definitions(path, ["StairConfig"], scope)["StairConfig"]()
     with wheels.importer(version, ["vllm.distributed.eplb.policy", "vllm_ascend.distributed.eplb.policy"]).installed():
@@ -91,7 +90,8 @@ def main(*paths):
     else:
         first, samples = mixed_workloads(58, 256, seed=0)
     old, vllm = experts.place(first, RANKS, SLOTS), vllm_policy()
-    every, few = slice(None), np.linspace(0, old.layers - 1, STAIR_LAYERS).astype(int)
+    every = slice(None)
+    few = np.linspace(0, old.layers - 1, STAIR_LAYERS).astype(int)
 
     def ours(**options):
         return lambda window, old: experts.place(window, RANKS, SLOTS, previous=old, **options)
@@ -111,6 +111,10 @@ def main(*paths):
     print(f"Ours takes 1/{1 / share:.0f} of STAIR's time.")
     safe = [experts.place(loads, RANKS, 16, nodes=NODES, survive="node").balance_by_layer(loads) for loads in samples]
     print(f'survive="node", 16 slots a rank: balance {np.mean(safe):.3f}, and {np.max(safe):.3f} in the worst layer.')
+    wide = experts.place(first[few], 1024, 2)
+    start = time.process_time()
+    experts.place(samples[:, few], 1024, 2, previous=wide)
+    print(f"The window on 1,024 ranks of 2 slots: {(time.process_time() - start) / len(few) * 1e3:.0f} ms a layer.")
     met = rows["ours"]["balance"] <= BALANCE and rows["ours"]["moved"] <= MOVED and share < SHARE_OF_STAIRS_TIME
     return not (met and np.mean(safe) <= BALANCE_TO_SURVIVE)
 

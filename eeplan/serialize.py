@@ -45,12 +45,15 @@ _KEYS: dict[type, dict[str, Any]] = {
     kv.Buffer: dict.fromkeys(("group", "layer", "address", "blocks", "block_size", "first_head", "heads", "size"))
     | dict.fromkeys(("block_stride", "token_stride", "head_stride")),
     kv.Memory: {"buffers": [kv.Buffer]},
-    Placement: dict.fromkeys(("slots", "nodes")),
+    Placement: dict.fromkeys(("slots", "nodes", "survive")),
     range: dict.fromkeys(("start", "stop")),
 }
 _TYPES = {kind.__name__: kind for kind in _KEYS if kind is not range}
 # What each version added, with the value that an older document means: (version, class, key, value).
-_ADDED: tuple[tuple[int, type, str, Any], ...] = ((2, CacheGroup, "tokens_per_cell", 1),)
+_ADDED: tuple[tuple[int, type, str, Any], ...] = (
+    (2, CacheGroup, "tokens_per_cell", 1),
+    (2, Placement, "survive", "nothing"),
+)
 _TABLES = ("src_blocks", "dst_blocks")
 
 

@@ -14,6 +14,7 @@ examples:
 import argparse
 import json
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -71,17 +72,18 @@ def run(args: argparse.Namespace) -> int:
         previous = _assumed(loads, args)
     old = _on_nodes(layers.without_dense(previous) if checkpoint else previous, args)
     _check_model(old, loads, count)
-    loads = old._by_expert(loads)
+    loads = old.expert_loads(loads)
 
-    new = _place(loads, args.ranks, args, previous=old, max_moved=max_moved)
+    survive = args.survive or previous.survive
+    new = _place(loads, args.ranks, args, previous=old, max_moved=max_moved, survive=survive)
     plan = experts.plan_moves(old, new)
     report = _report(plan, loads, checkpoint, args.link_gbps)
     if args.plot:
         _plot.save(plan, args.plot)
     if args.out:
         expert_files.write_placement(layers.with_dense(new, previous) if form == "sglang" else new, args.out, form)
-    if not loads.any():
-        print("eeplan place: the loads are all 0, so only what must move does", file=sys.stderr)
+    for note in _notes(plan, loads, args):
+        print(f"eeplan place: {note}", file=sys.stderr)
     print(json.dumps(report) if args.json else _text(report))
     return 0
 
@@ -106,7 +108,9 @@ def _layers(checkpoint: weights.Checkpoint | None, recording: Recording, form: s
     if checkpoint is not None:
         return Layers(checkpoint.model().layers, weights.expert_layers(checkpoint))
     may_be_dense = not recording.loads.any(axis=(0, 2)).all()
-    if (form == "sglang" and recording.lacks_dense_layers) or (form.startswith("vllm-ascend") and may_be_dense):
+    needs_more_rows = form == "sglang" and recording.lacks_dense_layers
+    needs_fewer_rows = form.startswith("vllm-ascend") and may_be_dense
+    if needs_more_rows or needs_fewer_rows:
         raise PlanError(f"--format {form} must know which layers are dense", "add --model", field="--model")
     rows = recording.loads.shape[1]
     return Layers(rows, tuple(range(rows)))
@@ -125,7 +129,7 @@ def _assumed(loads: Floats, args: argparse.Namespace) -> experts.Placement:
     _, layers, count = loads.shape
     if args.from_ranks is not None:
         try:
-            return _place(loads, args.from_ranks, args)
+            return _place(loads, args.from_ranks, args, survive=args.survive)
         except PlanError as error:
             raise error.within("--from-ranks") from None
     return in_order(count, layers, *check_size(count, args.ranks, args.slots_per_rank))
@@ -159,8 +163,22 @@ def _check_model(old: experts.Placement, loads: Floats, count: int | None) -> No
 
 
 def _place(loads: Floats, ranks: int, args: argparse.Namespace, **more: Any) -> experts.Placement:
-    options = {"groups": args.groups, "balance": args.balance, "survive": args.survive}
-    return experts.place(loads, ranks, args.slots_per_rank, nodes=_nodes(ranks, args), **options, **more)
+    nodes = _nodes(ranks, args)
+    return experts.place(
+        loads, ranks, args.slots_per_rank, nodes=nodes, groups=args.groups, balance=args.balance, **more
+    )
+
+
+def _notes(plan: experts.MovePlan, loads: Floats, args: argparse.Namespace) -> Iterator[str]:
+    if not loads.any():
+        yield "the loads are all 0, so only what must move does"
+    loss = _survived(plan.old)
+    if args.previous and not args.survive and not plan.new.survives(loss):
+        yield f"--previous survives the loss of a {loss}, and this does not; to keep that, add --survive {loss}"
+
+
+def _survived(placement: experts.Placement) -> str:
+    return next(loss for loss in LOSSES if placement.survives(loss))
 
 
 def _side(placement: experts.Placement, loads: Floats) -> Record:
@@ -171,7 +189,7 @@ def _side(placement: experts.Placement, loads: Floats) -> Record:
         "slots_per_rank": placement.slots_per_rank,
         "balance": float(busy.mean()) if busy.size else 1.0,
         "worst_layer": float(by_layer.max()),
-        "survives": next(loss for loss in LOSSES if placement.survives(loss)),
+        "survives": _survived(placement),
     }
 
 
@@ -196,10 +214,14 @@ def _text(report: dict[str, Any]) -> str:
     title = f"{plural(report['layers'], 'layer')} x {report['experts']} experts, {plural(report['samples'], 'sample')}"
     rows = [
         {
-            "": side,
-            **{key.replace("_", " "): f"{v:.3f}" if isinstance(v, float) else v for key, v in report[side].items()},
+            "": when,
+            "ranks": side["ranks"],
+            "slots a rank": side["slots_per_rank"],
+            "balance": f"{side['balance']:.3f}",
+            "worst layer": f"{side['worst_layer']:.3f}",
+            "survives": side["survives"],
         }
-        for side in ("before", "after")
+        for when, side in (("before", report["before"]), ("after", report["after"]))
     ]
     moved = f"{report['moved']:,} of {report['slots']:,} slots move ({report['moved'] / report['slots']:.1%})"
     if report["gib"] is None:

@@ -34,7 +34,7 @@ def place(
     nodes: int | Iterable[int] = 1,
     groups: int = 1,
 ) -> Placement:
-    placement, unmet = place_within(limits(), loads, ranks, width, previous, nodes, groups)
+    placement, unmet = place_within(limits(), loads, ranks, width, previous=previous, nodes=nodes, groups=groups)
     for refusal in unmet:
         log.warning("eeplan placed the experts as near to its limits as it could: %s", refusal)
     return placement

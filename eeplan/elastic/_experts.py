@@ -1,4 +1,8 @@
-"""The experts' side of a resize: hosts as nodes, engines as ranks, and the loss that the experts must survive."""
+"""The experts' side of a resize: hosts as nodes, engines as ranks, and the loss that the experts must survive.
+
+An engine takes all of its tp ranks with it. So both losses are put to `experts` as the loss of a "node": a host, or
+an engine.
+"""
 
 from typing import TYPE_CHECKING, Any
 
@@ -12,40 +16,50 @@ from eeplan.experts._survival import LOSSES, has_room
 if TYPE_CHECKING:
     from eeplan.elastic._world import Resize, World
 
+Domains = dict[str, tuple[int, ...]]  # For each loss, the greatest first: a number for each expert rank.
+
 
 def plan_moves(
     resize: "Resize", slots: ArrayLike, loads: ArrayLike, groups: int, survive: str | None
 ) -> experts.MovePlan:
-    before, after, tp = resize.before, resize.after, resize.before.tp
-    hosts = list(dict.fromkeys(member.host for member in (*before.members, *after.members)))
-    were, are = _lost_together(before, hosts), _lost_together(after, hosts)
-    ranks = [before.rank(member.id) * tp + index for member in resize.leaving for index in range(tp)]
-    gone: dict[str, Any] = {"dead" if resize.regroup else "leaving": ranks}
-    old = experts.Placement(slots, were["node"])
+    tp = resize.before.tp
+    hosts = list(dict.fromkeys(member.host for member in (*resize.before.members, *resize.after.members)))
+    before = _lost_together(resize.before, hosts)
+    after = _lost_together(resize.after, hosts)
+    old = experts.Placement(slots, before["node"])
+    loss = _loss_to_survive(resize, old, before, after, survive)
 
-    survived = [loss for loss in were if experts.Placement(slots, were[loss]).survives("node")]
-    possible = [loss for loss in are if has_room("node", old.experts, are[loss], after.slots_per_rank)]
-    wanted = [*survived, "nothing"][0] if survive is None else one_of("survive", survive, LOSSES)
-    if survive in survived and not resize.regroup:
-        loss = wanted  # `place` refuses it if there is no room.
-    else:
-        loss = next(lesser for lesser in LOSSES[LOSSES.index(wanted) :] if lesser in (*possible, "nothing"))
-
-    size = after.size * tp, after.slots_per_rank
+    going = [resize.before.rank(member.id) * tp + index for member in resize.leaving for index in range(tp)]
+    gone: dict[str, Any] = {"dead" if resize.regroup else "leaving": going}
+    size = resize.after.size * tp, resize.after.slots_per_rank
     if loss == "rank" and tp > 1:
         try:
-            by_engine = experts.place(loads, *size, previous=old, nodes=are["rank"], survive="node", **gone)
+            by_engine = experts.place(loads, *size, previous=old, nodes=after["rank"], survive="node", **gone)
         except PlanError as error:
             raise error.within("with each engine as a node") from None
-        new = experts.Placement(by_engine.slots, are["node"], survive=loss)
+        new = experts.Placement(by_engine.slots, after["node"], survive=loss)
     else:
-        new = experts.place(loads, *size, previous=old, nodes=are["node"], groups=groups, survive=loss, **gone)
-    return experts.plan_moves(old, new, spare=after.spare, **gone)
+        new = experts.place(loads, *size, previous=old, nodes=after["node"], groups=groups, survive=loss, **gone)
+    return experts.plan_moves(old, new, spare=resize.after.spare, **gone)
 
 
-def _lost_together(world: "World", hosts: list[str]) -> dict[str, tuple[int, ...]]:
-    """For each loss, the greatest first, a number for each expert rank. An engine takes all of its ranks with it."""
+def _lost_together(world: "World", hosts: list[str]) -> Domains:
     return {
         "node": tuple(hosts.index(member.host) for member in world.members for _ in range(world.tp)),
         "rank": tuple(rank for rank in range(world.size) for _ in range(world.tp)),
     }
+
+
+def _loss_to_survive(
+    resize: "Resize", old: experts.Placement, before: Domains, after: Domains, named: str | None
+) -> str:
+    """The loss that is named, or else the greatest that `old` survives; or a lesser one, if there is no room."""
+    survived = [loss for loss in before if experts.Placement(old.slots, before[loss]).survives("node")]
+    if named is None:
+        wanted = survived[0] if survived else "nothing"
+    else:
+        wanted = one_of("survive", named, LOSSES)
+        if wanted in survived and not resize.regroup:
+            return wanted  # A planned resize may not end it, so `place` refuses if there is no room.
+    possible = [loss for loss in after if has_room("node", old.experts, after[loss], resize.after.slots_per_rank)]
+    return next((loss for loss in LOSSES[LOSSES.index(wanted) :] if loss in possible), "nothing")

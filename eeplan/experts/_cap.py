@@ -1,10 +1,17 @@
 """Moving no more than must be, and spending a limited number of moves where they gain the most."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from eeplan._values import Ints
 from eeplan.experts._slots import EMPTY, Floats, align, most_copies, occurrence, tally
 from eeplan.experts._survival import cover
+
+
+class _Upgrade(NamedTuple):
+    gain_a_move: float
+    option: int
 
 
 def repair(loads: Floats, old: Ints, wanted: Ints, domains: Ints | None) -> Ints:
@@ -27,7 +34,8 @@ def repair(loads: Floats, old: Ints, wanted: Ints, domains: Ints | None) -> Ints
     counts = tally(slots, experts)
     for row, rank, slot in np.argwhere(slots == EMPTY):
         here = tally(slots[None, row, rank], experts)[0]
-        expert = slots[row, rank, slot] = np.where(here < most, loads[row] / counts[row], -1).argmax()
+        expert = np.where(here < most, loads[row] / counts[row], -1).argmax()
+        slots[row, rank, slot] = expert
         counts[row, expert] += 1
     return slots
 
@@ -42,18 +50,18 @@ def spend(moved: list[Ints], balance: list[Floats], budget: int) -> Ints:
     chosen = np.array([options.argmin() for options in moved])
     left = budget - sum(int(options.min()) for options in moved)
 
-    def best_offer(layer: int) -> tuple[float, int]:
+    def best_upgrade(layer: int) -> _Upgrade:
         cost = moved[layer] - moved[layer][chosen[layer]]
         gain = excess[layer][chosen[layer]] - excess[layer]
         rate = np.where(cost <= max(left, 0), gain / np.maximum(cost, 0.01), 0)
-        return float(rate.max()), int(rate.argmax())
+        return _Upgrade(float(rate.max()), int(rate.argmax()))
 
-    offers = [best_offer(layer) for layer in range(len(moved))]
-    while (offer := max(offers))[0] > 0:
-        layer = offers.index(offer)
-        cost = int(moved[layer][offer[1]] - moved[layer][chosen[layer]])
+    upgrades = [best_upgrade(layer) for layer in range(len(moved))]
+    while (upgrade := max(upgrades)).gain_a_move > 0:
+        layer = upgrades.index(upgrade)
+        cost = int(moved[layer][upgrade.option] - moved[layer][chosen[layer]])
         if cost <= max(left, 0):  # Otherwise others have spent it since.
-            chosen[layer] = offer[1]
+            chosen[layer] = upgrade.option
             left -= cost
-        offers[layer] = best_offer(layer)
+        upgrades[layer] = best_upgrade(layer)
     return chosen

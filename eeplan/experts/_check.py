@@ -12,7 +12,8 @@ from eeplan.experts._moves import Move, MovePlan, Slot
 def check(plan: MovePlan) -> None:
     """Raise `PlanError` at the first fault, if the plan would not turn `plan.old` into `plan.new` safely."""
     instance("plan", plan, MovePlan)
-    members, new_ranks = set(plan.members), set(plan.new_ranks)
+    members = set(plan.members)
+    new_ranks = set(plan.new_ranks)
     if not (len(new_ranks) == len(plan.new_ranks) == plan.new.ranks and new_ranks <= members):
         raise PlanError(f"new_ranks={plan.new_ranks} must name {plan.new.ranks} different members", field="new_ranks")
     memory = {
@@ -28,7 +29,9 @@ def check(plan: MovePlan) -> None:
     survived = {(layer, expert) for (layer, _, _), expert in memory.items()}
 
     rounds = plan.rounds
-    starts, ends, written = defaultdict(list), defaultdict(list), set()
+    starts = defaultdict(list)
+    ends = defaultdict(list)
+    written = set()
     for move in plan.moves:
         target = _target(move)
         _require(goal.get(target) == move.expert, move, "writes an expert that the new placement lacks there")

@@ -30,9 +30,11 @@ def solve_by_node(
     loads: Floats, old: Ints, width: int, balance: float, nodes: tuple[int, ...], groups: int, *, twice: bool
 ) -> Ints:
     """Place groups on nodes, then each node's experts on its ranks: on two of them, if `twice`."""
-    count, (layers, experts) = len(set(nodes)), loads.shape
+    layers, experts = loads.shape
+    count = len(set(nodes))
     balance = math.sqrt(balance)  # The two levels' ratios multiply.
-    size, by_node = experts // groups, np.argsort(nodes, kind="stable")
+    size = experts // groups
+    by_node = np.argsort(nodes, kind="stable")
     before = old[:, by_node].reshape(layers * count, len(nodes) // count, -1)
 
     # A group was at home on a node that held most of its experts.

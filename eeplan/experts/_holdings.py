@@ -8,7 +8,7 @@ from eeplan.experts._slots import Flags, copies_in, most_copies, tally
 
 Costs = NDArray[np.float32]
 
-FREE = 0.25  # What a change costs, in moved weights, beyond the weights that it moves.
+FREE = 0.25  # Added to the cost of every change, so that one which moves no weight must gain something too.
 
 
 class Holdings:
@@ -47,20 +47,27 @@ class Holdings:
 
     def cost_to_move(self, row: Ints, expert: Ints, src: Ints, dst: Ints) -> Costs:
         """As `cost_to_add`, less the move that is saved if the copy on `src` was a new one."""
-        cost = self.cost_to_add(row, expert, dst) - self.is_new(row, expert, src)
+        cost = self.cost_to_add(row, expert, dst) - self._cost_so_far(row, expert, src)
         if self._domains is not None:
-            here, there = self._domains[src], self._domains[dst]
-            gathers = (here != there) & (self._in_domain[row, expert, there] + 1 == self.counts[row, expert])
-            cost[gathers] = np.inf
+            there = self._domains[dst]
+            others_are_there = self._in_domain[row, expert, there] + 1 == self.counts[row, expert]
+            cost[(self._domains[src] != there) & others_are_there] = np.inf
         return cost
 
-    def is_spare(self, rows: Ints) -> Flags:
-        """Whether each slot of these rows could give up its copy: [row, rank, slot]."""
-        row, slots = rows[:, None, None], self.slots[rows]
+    def cost_to_drop(self, rows: Ints) -> Costs:
+        """For each [row, rank, slot]: -1 if its copy is a new one, 0 if not, and infinite if the copy is needed."""
+        row = rows[:, None, None]
+        slots = self.slots[rows]
         if self._domains is None:
-            return self.counts[row, slots] > 1
-        spread = np.count_nonzero(self._in_domain, axis=2)
-        return np.asarray((self._in_domain[row, slots, self._domains[:, None]] > 1) | (spread[row, slots] > 2))
+            is_spare = self.counts[row, slots] > 1
+        else:
+            has_twin = self._in_domain[row, slots, self._domains[:, None]] > 1
+            is_spare = has_twin | (np.count_nonzero(self._in_domain, axis=2)[row, slots] > 2)
+        saved = self._cost_so_far(row, slots, np.arange(slots.shape[1])[:, None])
+        return np.where(is_spare, -saved, np.float32(np.inf))
+
+    def _cost_so_far(self, row: Ints, expert: Ints, rank: Ints) -> Costs:
+        return self.is_new(row, expert, rank).astype(np.float32)
 
     def put(self, row: Ints, rank: Ints, slot: Ints, arriving: Ints) -> None:
         """Each of these slots, which are on different ranks, takes another expert."""

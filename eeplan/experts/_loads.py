@@ -1,12 +1,11 @@
 """Loads as users give them, and the window of samples that the planners balance."""
 
-import reprlib
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from eeplan._values import Ints
+from eeplan._values import Ints, brief
 from eeplan.errors import PlanError
 from eeplan.experts._slots import EMPTY, Floats, tally
 
@@ -20,9 +19,9 @@ def read_array(name: str, value: Any, kinds: str, ranks: tuple[int, ...], wanted
     try:
         array = np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
-        raise PlanError(f"{name}={reprlib.repr(value)} is not an array", wanted, field=name) from error
+        raise PlanError(f"{name}={brief(value)} is not an array", wanted, field=name) from error
     if array.ndim not in ranks or not array.size or array.dtype.kind not in kinds:
-        raise PlanError(f"{name}={reprlib.repr(value)} has shape {array.shape} of {array.dtype}", wanted, field=name)
+        raise PlanError(f"{name}={brief(value)} has shape {array.shape} of {array.dtype}", wanted, field=name)
     return array
 
 
@@ -69,7 +68,7 @@ class Window(NamedTuple):
         by_layer /= np.where(top > 0, top, 1)
         traffic = by_layer.sum(axis=2)
         usual = traffic.sum(axis=1, keepdims=True) / np.maximum(np.count_nonzero(traffic, axis=1), 1)[:, None]
-        weights = shares(np.minimum(traffic, QUIET * usual)) * (usual > 0)
+        weights = np.where(usual > 0, shares(np.minimum(traffic, QUIET * usual)), 0)
         return cls(shares(by_layer), weights)
 
     @property
@@ -93,7 +92,8 @@ class Window(NamedTuple):
         """In each layer, the hottest rank's load over the mean, averaged over the samples. 1 in an idle layer."""
         layers, ranks, _ = slots.shape
         each = self.shares / tally(slots, self.shares.shape[2])[:, None]
-        held = each[np.arange(layers)[:, None, None], :, slots] * (slots != EMPTY)[..., None]
+        held = each[np.arange(layers)[:, None, None], :, slots]  # [layer, rank, slot, sample]
+        held[slots == EMPTY] = 0
         by_sample = held.sum(axis=2).max(axis=1) * ranks
         return np.asarray(np.maximum((by_sample * self.weights).sum(axis=1), 1))
 
@@ -103,13 +103,14 @@ class Window(NamedTuple):
         Time is no guide to what is alike: prefill and decode steps may alternate. So every pool is halved, again and
         again, at the median of the expert that varies the most in it.
         """
-        samples, pools = self.weights.shape[1], 2**HALVINGS
-        if samples <= pools:
+        samples = self.weights.shape[1]
+        if samples <= 2**HALVINGS:
             return self
-        merged, weights = [], []
+        starts = _starts(samples, 2**HALVINGS)
+        merged = []
+        weights = []
         for load, weight in zip(self.shares, self.weights, strict=True):
             order = _alike_together(load, weight)
-            starts = _starts(samples, pools)
             merged.append(np.add.reduceat(load[order] * weight[order, None], starts))
             weights.append(np.add.reduceat(weight[order], starts))
         return Window(shares(np.array(merged)), np.array(weights))
@@ -126,6 +127,7 @@ def _spread(load: Floats, weight: Floats) -> Floats:
 
 
 def _alike_together(load: Floats, weight: Floats) -> Ints:
+    """An order of one layer's samples in which each pool is a run."""
     telling = load[:, np.argsort(-_spread(load, weight), kind="stable")[:TELLING]]
     order = np.arange(len(load))
     for halving in range(HALVINGS):

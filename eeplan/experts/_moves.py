@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import attrs
 import numpy as np
@@ -18,7 +18,12 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 Slot = tuple[int, int, int]  # layer, rank, slot
-Copy = tuple[int, Slot | None, Slot]  # expert, source, destination
+
+
+class _SlotCopy(NamedTuple):
+    expert: int
+    src: Slot | None
+    dst: Slot
 
 
 @attrs.frozen
@@ -67,7 +72,7 @@ class MovePlan(Drawn):
     @property
     def moved(self) -> int:
         """How many of the new slots are filled from another rank or from the checkpoint."""
-        return sum(move.src != move.dst for move in self.moves)
+        return len([move for move in self.moves if move.src != move.dst])
 
     @property
     def crossing(self) -> float:
@@ -146,7 +151,8 @@ def plan_moves(
     after = np.full_like(before, EMPTY)
     after[:, new_ranks, : new.slots_per_rank] = new.slots
 
-    held, wanted = _filled(before), _filled(np.where(after == before, EMPTY, after))
+    held = _filled(before)
+    wanted = _filled(np.where(after == before, EMPTY, after))
     copies = _choose_sources(held, wanted, old.nodes + new.nodes[len(staying) :])
     return MovePlan(old, new, (*alive, *joiners), tuple(new_ranks), spare, _schedule(copies, held, spare))
 
@@ -156,55 +162,72 @@ def _filled(slots: Ints) -> dict[Slot, int]:
     return dict(zip(zip(*(axis.tolist() for axis in where), strict=True), slots[where].tolist(), strict=True))
 
 
-def _choose_sources(held: dict[Slot, int], wanted: dict[Slot, int], nodes: tuple[int, ...]) -> list[Copy]:
+def _rank(slot: Slot) -> int:
+    _, rank, _ = slot
+    return rank
+
+
+def _choose_sources(held: dict[Slot, int], wanted: dict[Slot, int], nodes: tuple[int, ...]) -> list[_SlotCopy]:
     """Read from the nearest holders, and among them from the one that has sent the least."""
-    holders = defaultdict(list)
+    holders: dict[tuple[int, int], dict[int, Slot]] = defaultdict(dict)  # (layer, expert) -> rank -> its first slot
     for slot, expert in held.items():
-        holders[slot[0], expert].append(slot)
-    options = {}
+        layer, rank, _ = slot
+        holders[layer, expert].setdefault(rank, slot)
+    sources = {}
+    senders = {}
     for dst, expert in wanted.items():
         layer, rank, _ = dst
         anywhere = holders[layer, expert]
-        near = [src for src in anywhere if nodes[src[1]] == nodes[rank]]
-        options[dst] = [src for src in near if src[1] == rank] or near or anywhere
-    sent, sources = [0] * len(nodes), {}
-    for dst in sorted(options, key=lambda dst: len(options[dst])):  # Those with no choice go first.
-        if options[dst]:
-            src = sources[dst] = min(options[dst], key=lambda src: sent[src[1]])
-            sent[src[1]] += src[1] != dst[1]
-    return [(expert, sources.get(dst), dst) for dst, expert in wanted.items()]
+        if rank in anywhere:
+            sources[dst] = anywhere[rank]
+        elif anywhere:
+            senders[dst] = [other for other in anywhere if nodes[other] == nodes[rank]] or list(anywhere)
+    sent = [0] * len(nodes)
+    for dst in sorted(senders, key=lambda dst: len(senders[dst])):  # Those with no choice go first.
+        layer, _, _ = dst
+        sender = min(senders[dst], key=sent.__getitem__)
+        sent[sender] += 1
+        sources[dst] = holders[layer, wanted[dst]][sender]
+    return [_SlotCopy(expert, sources.get(dst), dst) for dst, expert in wanted.items()]
 
 
-def _schedule(copies: list[Copy], held: dict[Slot, int], spare: int | None) -> tuple[Move, ...]:
+def _schedule(copies: list[_SlotCopy], held: dict[Slot, int], spare: int | None) -> tuple[Move, ...]:
     """Start each copy in the first round in which its slot is free or its rank has spare memory.
 
     A copy has one source and a slot has one writer, so copies that wait on each other form simple
     cycles. One copy into spare memory opens a cycle, and the rest of it then needs none.
     """
-    readers = Counter(src for _, src, _ in copies)
-    started: list[tuple[Copy, int]] = []
+    readers = Counter(copy.src for copy in copies)
+    started: list[tuple[_SlotCopy, int]] = []
     parked: list[Slot] = []
     settled: dict[Slot, int] = {}
     number = 0
     while copies:
-        used, now, later = Counter(rank for _, rank, _ in parked), [], []
+        used = Counter(map(_rank, parked))
+        now = []
+        later = []
         for copy in copies:
-            dst = copy[2]
-            if dst not in held or (number and not readers[dst]):
+            nobody_needs_it = number > 0 and not readers[copy.dst]  # In round 0 every full slot serves.
+            if copy.dst not in held or nobody_needs_it:
                 now.append(copy)
-            elif spare is None or used[dst[1]] < spare:
-                used[dst[1]] += 1
-                parked.append(dst)
+            elif spare is None or used[_rank(copy.dst)] < spare:
+                used[_rank(copy.dst)] += 1
+                parked.append(copy.dst)
                 now.append(copy)
             else:
                 later.append(copy)
-        readers.subtract(src for _, src, _ in now)
+        readers.subtract(copy.src for copy in now)
         settled.update((dst, number) for dst in parked if not readers[dst])
         parked = [dst for dst in parked if readers[dst]]
         started += [(copy, number) for copy in now]
-        copies, number = later, number + 1
-    moves = []
-    for (expert, src, dst), number in started:
-        _, rank, slot = src or (None, None, None)
-        moves.append(Move(dst[0], expert, rank, slot, dst[1], dst[2], number, settled.get(dst)))
-    return tuple(moves)
+        copies = later
+        number += 1
+    return tuple(_move(copy, number, settled.get(copy.dst)) for copy, number in started)
+
+
+def _move(copy: _SlotCopy, number: int, held_until: int | None) -> Move:
+    _, src, src_slot = copy.src or (None, None, None)
+    layer, dst, dst_slot = copy.dst
+    return Move(
+        layer, copy.expert, src=src, src_slot=src_slot, dst=dst, dst_slot=dst_slot, round=number, held_until=held_until
+    )

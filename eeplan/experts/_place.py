@@ -1,14 +1,14 @@
 """From loads to a placement: the request and its checks."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from eeplan._values import MAX_RANKS, instance, items, nearest, one_of, whole
+from eeplan._values import MAX_RANKS, brief, ceil_div, instance, items, nearest, one_of, whole
 from eeplan.errors import PlanError
-from eeplan.experts._arrange import Request, arrange
+from eeplan.experts._arrange import Rules, arrange
 from eeplan.experts._groups import can_share
 from eeplan.experts._loads import Window, read_loads
 from eeplan.experts._placement import Placement, read_nodes, read_real, roster
@@ -29,7 +29,7 @@ class CapTooLow(PlanError):
 def min_ranks(experts: int, slots_per_rank: int, *, multiple_of: int = 1) -> int:
     """The fewest ranks that hold every expert. Where ranks come in engines of tp, pass `multiple_of=tp`."""
     step = whole("multiple_of", multiple_of, 1)
-    return -(-whole("experts", experts, 1) // (whole("slots_per_rank", slots_per_rank, 1) * step)) * step
+    return ceil_div(whole("experts", experts, 1), whole("slots_per_rank", slots_per_rank, 1) * step) * step
 
 
 def place(
@@ -60,7 +60,7 @@ def place(
     `max_moved` caps the share of all slots that is filled from another rank. With `survive` "rank" or "node", the
     loss of any one leaves a copy of every expert. By default it is as for `previous`; "nothing" gives that up.
     """
-    checked = read_loads(loads) if previous is None else instance("previous", previous, Placement)._by_expert(loads)
+    checked = read_loads(loads) if previous is None else instance("previous", previous, Placement).expert_loads(loads)
     _, layers, experts = checked.shape
     ranks, width = check_size(experts, ranks, slots_per_rank)
     if experts % whole("groups", groups, 1, experts):
@@ -71,12 +71,7 @@ def place(
 
     dead = items("dead", dead, MAX_RANKS)
     if previous is None:
-        if items("leaving", leaving, MAX_RANKS) or dead:
-            raise PlanError(
-                f"leaving={leaving!r} and dead={dead!r} name old ranks", "pass previous= too", field="leaving"
-            )
-        if share is not None:
-            raise PlanError(f"max_moved={share} has nothing to move from", "pass previous= too", field="max_moved")
+        _refuse_without_previous(items("leaving", leaving, MAX_RANKS), dead, share)
         old = np.full((layers, ranks, 1), EMPTY)
     else:
         _, staying = roster(previous.ranks, ranks, leaving, dead)
@@ -92,9 +87,9 @@ def place(
     if not has_room(one_of("survive", survive, LOSSES), experts, nodes, width):
         raise no_room(survive, experts, nodes, width)
 
-    request = Request(experts, width, nodes, groups if _keeps_groups(groups, nodes, survive) else 1, balance, survive)
+    rules = Rules(experts, width, nodes, groups if _keeps_groups(groups, nodes, survive) else 1, balance, survive)
     budget = None if share is None else math.floor(share * layers * ranks * width + 1e-6)
-    placement = Placement(arrange(Window.of(checked).pooled(), old, request, budget), nodes, survive=survive)
+    placement = Placement(arrange(Window.of(checked).pooled(), old, rules, budget), nodes, survive=survive)
     if budget is not None and (moves := int(moved(placement.slots, old).sum())) > budget:
         raise _cap_too_low(placement, moves, max_moved)
     return placement
@@ -115,6 +110,15 @@ def check_size(experts: int, ranks: int, slots_per_rank: int) -> tuple[int, int]
     return ranks, width
 
 
+def _refuse_without_previous(leaving: Sequence[int], dead: Sequence[int], max_moved: float | None) -> None:
+    if leaving or dead:
+        raise PlanError(
+            f"leaving={brief(leaving)} and dead={brief(dead)} name old ranks", "pass previous= too", field="leaving"
+        )
+    if max_moved is not None:
+        raise PlanError(f"max_moved={max_moved} has nothing to move from", "pass previous= too", field="max_moved")
+
+
 def _keeps_groups(groups: int, nodes: tuple[int, ...], survive: str) -> bool:
     """A group that is on one node is lost with it, and so it is with a rank that is alone on its node."""
     lost_with_node = survive == "node" or (survive == "rank" and len(set(nodes)) == len(nodes))
@@ -125,7 +129,7 @@ def _cap_too_low(closest: Placement, moves: int, max_moved: object) -> CapTooLow
     total = closest.slots.size
     error = CapTooLow(
         f"max_moved={max_moved} is too low: {moves:,} of {total:,} slots must be filled from another rank",
-        f"use {-(-moves * 1000 // total) / 1000} or more",
+        f"use {ceil_div(moves * 1000, total) / 1000} or more",
         field="max_moved",
     )
     error.closest = closest

@@ -1,7 +1,6 @@
 """The placement value, and the inputs that both planners read: numbers, nodes and who stays."""
 
 import numbers
-import reprlib
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +8,7 @@ import attrs
 import numpy as np
 from numpy.typing import ArrayLike
 
-from eeplan._values import MAX_RANKS, Ints, Value, frozen, items, one_of, whole
+from eeplan._values import MAX_RANKS, Ints, Value, brief, frozen, items, one_of, whole
 from eeplan.errors import PlanError
 from eeplan.experts._loads import Window, read_array, read_loads, sum_by_expert
 from eeplan.experts._slots import EMPTY, Floats, slot_loads, tally
@@ -20,9 +19,10 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-def read_real(name: str, value: object, low: float, high: float, what: str) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or value < low or not value <= high:
-        raise PlanError(f"{name}={reprlib.repr(value)} is not a number from {low} to {high}", f"use {what}", field=name)
+def read_real(name: str, value: Any, low: float, high: float, what: str) -> float:
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (is_number and low <= value <= high):
+        raise PlanError(f"{name}={brief(value)} is not a number from {low} to {high}", f"use {what}", field=name)
     return float(value)
 
 
@@ -41,15 +41,14 @@ def read_nodes(nodes: int | Iterable[int] | None, ranks: int) -> tuple[int, ...]
         return tuple(rank * number // ranks for rank in range(ranks))
     listed = _wholes("nodes", nodes, MAX_RANKS)
     if len(listed) != ranks:
-        raise PlanError(
-            f"nodes={reprlib.repr(listed)} has {len(listed)} entries", f"list {ranks}, one a rank", field="nodes"
-        )
+        raise PlanError(f"nodes={brief(listed)} has {len(listed)} entries", f"list {ranks}, one a rank", field="nodes")
     return listed
 
 
 def roster(before: int, after: int, leaving: Iterable[int], dead: Iterable[int]) -> tuple[list[int], list[int]]:
     """The old ranks that are alive, and those of them that stay."""
-    lost, going = set(_wholes("dead", dead, before - 1)), set(_wholes("leaving", leaving, before - 1))
+    lost = set(_wholes("dead", dead, before - 1))
+    going = set(_wholes("leaving", leaving, before - 1))
     alive = [rank for rank in range(before) if rank not in lost]
     return alive, [rank for rank in alive if rank not in going][:after]
 
@@ -57,7 +56,8 @@ def roster(before: int, after: int, leaving: Iterable[int], dead: Iterable[int])
 def _read_slots(value: ArrayLike) -> Ints:
     slots = read_array("slots", value, "iu", (3,), "pass expert numbers shaped [layer, rank, slot]")
     whole("ranks", slots.shape[1], 1, MAX_RANKS)
-    low, high = int(slots.min()), int(slots.max())
+    low = int(slots.min())
+    high = int(slots.max())
     if low < EMPTY or not 0 <= high < slots[0].size:
         raise PlanError(
             f"slots run from {low} to {high}",
@@ -81,7 +81,7 @@ class Placement(Value, Drawn):
     """`slots[layer, rank, slot]` is an expert, or -1 if empty; `nodes[rank]` is the rank's node.
 
     Every layer holds every expert at least once. `survive` is the loss that it was placed for, which `place` keeps
-    to in its successors. That is a wish and no part of the value: it is neither compared nor stored.
+    to in its successors. It is stored, but not compared.
     """
 
     slots: Ints = attrs.field(converter=_read_slots, eq=lambda a: (a.shape, a.tobytes()))
@@ -125,6 +125,22 @@ class Placement(Value, Drawn):
         domains = domains_of(one_of("survive", loss, LOSSES), self.nodes)
         return domains is None or bool(survives(self.slots, self.experts, domains).all())
 
+    def expert_loads(self, loads: ArrayLike) -> Floats:
+        """`loads` as a window [sample, layer, expert]. Loads with an entry for each slot are summed by expert.
+
+        With no spare slot the two forms have the same shape, and the loads are taken to be by expert.
+        """
+        checked = read_loads(loads)
+        if checked.shape[1:] == (self.layers, self.experts):
+            return checked
+        if checked.shape[1:] == (self.layers, self.slots[0].size):
+            return sum_by_expert(checked, self.slots)
+        raise PlanError(
+            f"loads has shape {np.shape(loads)}",
+            f"this placement's [layer, expert] is {self.layers, self.experts}",
+            field="loads",
+        )
+
     def rank_loads(self, loads: ArrayLike) -> Floats:
         """The load on each rank, [layer, rank], if replicas share their expert's load evenly. A window is summed."""
         return np.asarray(slot_loads(self._total(loads), self.slots).sum(axis=2))
@@ -138,7 +154,7 @@ class Placement(Value, Drawn):
 
     def balance_by_layer(self, loads: ArrayLike) -> Floats:
         """`balance` of each layer. It is 1.0 in a layer without load."""
-        return Window.of(self._by_expert(loads)).balance(self.slots)
+        return Window.of(self.expert_loads(loads)).balance(self.slots)
 
     def records(self, loads: ArrayLike | None = None) -> list[Record]:
         """One row a slot. Given `loads`, each row also has the slot's load."""
@@ -157,21 +173,8 @@ class Placement(Value, Drawn):
 
         return of_placement(self, loads, layer)
 
-    def _by_expert(self, loads: ArrayLike) -> Floats:
-        """Checked loads as [sample, layer, expert]. With spare slots, a layer may give one a slot instead."""
-        checked = read_loads(loads)
-        if checked.shape[1:] == (self.layers, self.experts):
-            return checked
-        if checked.shape[1:] == (self.layers, self.slots[0].size):
-            return sum_by_expert(checked, self.slots)
-        raise PlanError(
-            f"loads has shape {np.shape(loads)}",
-            f"this placement's [layer, expert] is {self.layers, self.experts}",
-            field="loads",
-        )
-
     def _total(self, loads: ArrayLike) -> Floats:
-        return np.asarray(self._by_expert(loads).sum(axis=0))
+        return np.asarray(self.expert_loads(loads).sum(axis=0))
 
     def _headline(self) -> str:
         layers, ranks, slots = self.slots.shape

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from eeplan._values import Ints
+from eeplan._values import Ints, ceil_div
 
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
@@ -34,7 +34,8 @@ def copies_in(slots: Ints, experts: int, places: Ints | None = None) -> Table:
     """The copies of each expert on each rank, [row, expert, rank]; or in each place, if `places[rank]` is given."""
     if places is None:
         places = np.arange(slots.shape[1])
-    rows, count = len(slots), int(places.max()) + 1
+    rows = len(slots)
+    count = int(places.max()) + 1
     keys = (np.arange(rows)[:, None, None] * experts + slots) * count + places[:, None]
     table = np.zeros(rows * experts * count, np.int16)
     np.add.at(table, keys[slots != EMPTY], np.int16(1))
@@ -56,7 +57,7 @@ def slot_loads(loads: Floats, slots: Ints) -> Floats:
 
 def most_copies(width: int, experts: int) -> int:
     """The copies of one expert that a rank may hold: 1, unless its slots outnumber the experts."""
-    return -(-width // experts)
+    return ceil_div(width, experts)
 
 
 def moved(slots: Ints, old: Ints) -> Ints:
@@ -70,7 +71,8 @@ def moved(slots: Ints, old: Ints) -> Ints:
 def occurrence(values: Ints) -> Ints:
     """For each entry, how many equal entries come before it on the last axis."""
     order = np.argsort(values, axis=-1, kind="stable")
-    ordered, index = np.take_along_axis(values, order, -1), np.arange(values.shape[-1])
+    ordered = np.take_along_axis(values, order, -1)
+    index = np.arange(values.shape[-1])
     starts = np.where(np.diff(ordered, prepend=ordered[..., :1] - 1) != 0, index, 0)
     result = np.empty_like(values)
     np.put_along_axis(result, order, index - np.maximum.accumulate(starts, axis=-1), -1)

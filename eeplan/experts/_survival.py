@@ -6,7 +6,7 @@ exactly if each is in two domains.
 
 import numpy as np
 
-from eeplan._values import Ints
+from eeplan._values import Ints, ceil_div
 from eeplan.errors import PlanError
 from eeplan.experts._slots import EMPTY, Flags, Floats, copies_in, lookup, tally
 
@@ -17,6 +17,10 @@ def domains_of(loss: str, nodes: tuple[int, ...]) -> Ints | None:
     if loss == "nothing":
         return None
     return np.arange(len(nodes)) if loss == "rank" else np.unique(nodes, return_inverse=True)[1]
+
+
+def least_replicas(domains: Ints | None) -> int:
+    return 1 if domains is None else 2
 
 
 def survives(slots: Ints, experts: int, domains: Ints | None) -> Flags:
@@ -31,10 +35,11 @@ def slots_needed(experts: int, domains: Ints) -> int | None:
 
     There must be two slots an expert, and room for all experts outside the largest domain. `cover` needs no more.
     """
-    ranks, largest = len(domains), int(np.bincount(domains).max())
+    ranks = len(domains)
+    largest = int(np.bincount(domains).max())
     if largest == ranks:
         return None
-    return max(-(-2 * experts // ranks), -(-experts // (ranks - largest)))
+    return max(ceil_div(2 * experts, ranks), ceil_div(experts, ranks - largest))
 
 
 def has_room(loss: str, experts: int, nodes: tuple[int, ...], width: int) -> bool:
@@ -67,13 +72,15 @@ def no_room(loss: str, experts: int, nodes: tuple[int, ...], width: int) -> Plan
 def cover(slots: Ints, loads: Floats, domains: Ints | None) -> Ints:
     """Bring in each expert that `survives` misses, heaviest first, in place of an empty slot or a spare copy."""
     experts = loads.shape[1]
-    wanted = 1 if domains is None else 2
+    wanted = least_replicas(domains)
     if domains is None:
         domains = np.zeros(slots.shape[1], np.int64)
-    slots, present = slots.copy(), copies_in(slots, experts, domains)
-    spread = np.count_nonzero(present, axis=2)
+    slots = slots.copy()
+    present = copies_in(slots, experts, domains)
+    spread = np.count_nonzero(present, axis=2)  # How many domains have each expert.
     while (rows := np.flatnonzero(spread.min(axis=1) < wanted)).size:
-        mine, load = slots[rows], loads[rows]
+        mine = slots[rows]
+        load = loads[rows]
         expert = np.where(spread[rows] == spread[rows].min(axis=1, keepdims=True), load, -1).argmax(axis=1)
         has_twin = present[rows[:, None, None], mine, domains[:, None]] > 1
         spare = (mine == EMPTY) | has_twin | (lookup(spread[rows], mine) > wanted)
@@ -85,14 +92,16 @@ def cover(slots: Ints, loads: Floats, domains: Ints | None) -> Ints:
         counts = tally(mine, experts)
         weights = lookup(load / np.maximum(counts, 1), mine)
         passed_on = weights / np.maximum(lookup(counts, mine) - 1, 1)  # To each other copy of the expert that goes.
-        cost = weights.sum(axis=2, keepdims=True) - weights + passed_on - 2 * (mine == EMPTY)
+        cost = weights.sum(axis=2, keepdims=True) - weights + passed_on
+        cost[mine == EMPTY] -= 2  # Empty slots go first: no load is above 1.
         cost[~spare | (present[rows, expert][:, domains, None] > 0)] = np.inf
         rank, slot = np.unravel_index(cost.reshape(len(rows), -1).argmin(axis=1), mine.shape[1:])
 
         leaving = slots[rows, rank, slot]
         slots[rows, rank, slot] = expert
         present[rows, expert, domains[rank]] += 1
-        present[rows, leaving, domains[rank]] -= leaving != EMPTY
+        was_full = leaving != EMPTY
+        present[rows[was_full], leaving[was_full], domains[rank[was_full]]] -= 1
         for changed in (expert, leaving):
             spread[rows, changed] = np.count_nonzero(present[rows, changed], axis=1)
     return slots

@@ -18,9 +18,10 @@ def swap(holdings: Holdings, each: Floats, goal: Floats) -> None:
     layers, ranks, width = holdings.slots.shape
     if ranks == 1:
         return
-    search = _Search(holdings, each, goal)
+    search = _SwapSearch(holdings, each, goal)
     few = PARTNERS + min(int(search.fresh.sum(axis=1).max()), 2 * PARTNERS)
     many = max(1, ranks // RANKS_A_LANE)
+    # The search widens: a few partners in each lane, then all of the lane, then all ranks.
     stages = [(many, min(few, ranks // many - 1)), (many, ranks // many - 1), (1, ranks - 1)]
     for lanes, partners in dict.fromkeys(stages):
         rows = np.arange(layers)
@@ -31,7 +32,7 @@ def swap(holdings: Holdings, each: Floats, goal: Floats) -> None:
             rows = search.improve(rows, lanes, partners)
 
 
-class _Search:
+class _SwapSearch:
     def __init__(self, holdings: Holdings, each: Floats, goal: Floats) -> None:
         self.holdings = holdings
         self.weights = lookup(each, holdings.slots).astype(np.float32)
@@ -42,15 +43,20 @@ class _Search:
 
     def improve(self, rows: Ints, lanes: int, partners: int) -> Ints:
         """Make each lane's best swap. Returns the rows whose hottest rank had one."""
-        holdings, slots = self.holdings, self.holdings.slots
+        holdings = self.holdings
+        slots = holdings.slots
         _, ranks, width = slots.shape
         hottest, others = self._deal(rows, lanes, partners)
         rows = np.repeat(rows, lanes)
         over = np.flatnonzero(self.load[rows, hottest] > self.limit[rows])
-        rows, hottest, others = rows[over], hottest[over], others[over]
+        rows = rows[over]
+        hottest = hottest[over]
+        others = others[over]
 
         # Axes: lane, the hot rank's slot, the partner's slot, partner.
-        row, hot, cool = rows[:, None, None, None], hottest[:, None, None, None], others[:, None, None, :]
+        row = rows[:, None, None, None]
+        hot = hottest[:, None, None, None]
+        cool = others[:, None, None, :]
         ours = (row * ranks + hot) * width + np.arange(width)[:, None, None]
         theirs = (row * ranks + cool) * width + np.arange(width)[:, None]
         excess = self.load[row, hot] - self.limit[row]
@@ -72,7 +78,7 @@ class _Search:
         """The hottest ranks, one a lane, and each one's partners, which no two lanes share."""
         load = self.load[rows]
         hottest = lowest(-load, lanes)
-        preference = load - self.fresh[rows]
+        preference = np.where(self.fresh[rows], load - 1, load)
         preference[np.arange(len(rows))[:, None], hottest] = 2**16
         others = lowest(preference, partners * lanes).reshape(len(rows), partners, lanes)
         return hottest.ravel(), others.transpose(0, 2, 1).reshape(-1, partners)

@@ -41,6 +41,7 @@ def files(tmp_path, monkeypatch):
         "idle": {"logical_count": (LOADS * 0).tolist()},
         "vllm": {"expert_load_window": [by_slot], "physical_to_logical_map": flat.tolist()},
         "bare": by_slot,
+        "hot": [[1000] + [1] * 15] * 3,
     }.items():
         (tmp_path / f"{name}.json").write_text(json.dumps(document))
     write_placement(OLD, "old.json", "sglang")
@@ -89,6 +90,18 @@ def test_a_resize_with_a_cap_that_survives_a_node(report):
     said = report("loads.json --from-ranks 4 --ranks 6 --slots-per-rank 8 --nodes 3 --survive node --max-moved 34%")
     assert (said["before"]["ranks"], said["before"]["survives"], said["after"]["survives"]) == (4, "node", "node")
     assert (said["moved"], said["slots"], said["gib"]) == (48, 144, None)
+
+
+@pytest.mark.parametrize(
+    ("form", "survives", "note"), [("eeplan", "node", ""), ("sglang", "nothing", "--survive node")]
+)
+def test_it_keeps_what_the_file_was_placed_to_survive_or_says_that_it_does_not(capsys, form, survives, note):
+    write_placement(place(LOADS, 4, 8, nodes=2, survive="node"), "safe.json", form)
+    words = "hot.json --previous safe.json --ranks 4 --slots-per-rank 8 --nodes 2 --json"
+    assert main(["place", *words.split()]) == 0
+    out, err = capsys.readouterr()
+    assert json.loads(out)["after"]["survives"] == survives
+    assert note in err and bool(note) == bool(err)
 
 
 def test_the_text_and_no_torch():

@@ -94,9 +94,9 @@ def test_a_placement_that_happens_to_survive_does_not_bind_the_next():
     assert even.survives("rank") and place([[50, 1, 1, 1]], 8, 1, previous=even).replicas.tolist() == [[5, 1, 1, 1]]
 
 
-def test_the_wish_is_checked_and_copied_but_is_no_part_of_the_value():
-    assert copy.deepcopy(SAFE).survive == pickle.loads(pickle.dumps(SAFE)).survive == "node"
-    assert serialize.loads(serialize.dumps(SAFE)) == SAFE
+def test_the_loss_is_checked_copied_and_stored_but_not_compared():
+    for same in (copy.deepcopy(SAFE), pickle.loads(pickle.dumps(SAFE)), serialize.loads(serialize.dumps(SAFE))):
+        assert same.survive == "node" and same == Placement(SAFE.slots, SAFE.nodes)
     with pytest.raises(PlanError, match="only one node"):
         Placement(SAFE.slots, survive="node")
 

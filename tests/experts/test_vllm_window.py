@@ -3,6 +3,7 @@
 import importlib
 from contextlib import nullcontext
 from types import SimpleNamespace
+from typing import Literal
 from unittest import mock
 
 import numpy as np
@@ -12,11 +13,13 @@ import torch
 from eeexec.frameworks.vllm import _experts_part
 from eeplan.experts import Placement
 from tests import peers
-from tests.vllm_ascend import wheels
+from tests.peers.partly import Importer
 
 pytestmark = pytest.mark.interface
 
 STATE = "vllm.distributed.eplb.eplb_state"
+POLICY = "vllm.distributed.eplb.policy"
+FAKES = {"vllm.config.parallel": {"EPLBPolicyOption": Literal["default"]}}
 WORKLOADS = np.random.default_rng(0).lognormal(6, 0.6, (2, 3, 32)).astype(int) * 2
 START = (torch.arange(40) % 32).repeat(3, 1)
 
@@ -34,11 +37,11 @@ def model_state(workloads):
     )
 
 
-@pytest.fixture
-def state(monkeypatch):
+@pytest.fixture(params=peers.versions("vllm")[-2:])
+def state(request, monkeypatch):
     """Of one rank in four, which all count the same, with a model and a draft model."""
     monkeypatch.setattr(torch, "Event", lambda enable_timing: mock.Mock(elapsed_time=lambda end: 0))
-    with wheels.importer(peers.versions("vllm-ascend")[-1], [STATE, "vllm.distributed.eplb.policy"]).installed():
+    with Importer({"vllm": peers.wheel("vllm", request.param)}, [STATE, POLICY], FAKES).installed():
         module = importlib.import_module(STATE)
         module.get_ep_group = lambda: SimpleNamespace(device_group=mock.Mock(rank=lambda: 0, size=lambda: 4))
         module.get_node_count = lambda: 1
@@ -47,9 +50,12 @@ def state(monkeypatch):
         module.current_platform = SimpleNamespace(is_rocm=lambda: True)
         for patch in _experts_part.PATCHES:
             patch.apply(importlib.import_module(patch.module))
+        if not hasattr(module.EplbModelState, "_commit_eplb_maps"):  # Before 0.35 it is a function.
+            module._commit_eplb_maps = lambda model, **maps: model._commit_eplb_maps(**maps)
         state = object.__new__(module.EplbState)
+        policy = module.EPLB_POLICIES["default"]
         vars(state).update(
-            policy=module.EPLB_POLICIES["default"](),
+            policy=policy() if hasattr(state, "create_policy") else policy,
             model_states={"model": model_state(WORKLOADS), "draft": model_state(WORKLOADS[:, :, ::-1])},
             expert_load_window_size=128,
             is_async=False,
@@ -63,7 +69,9 @@ def committed(model):
 
 
 def test_each_models_steps_are_balanced_and_vllm_keeps_its_sums(state):
+    policy = state.policy
     state.rearrange()
+    assert state.policy is policy
     for model, workloads in zip(state.model_states.values(), (WORKLOADS, WORKLOADS[:, :, ::-1]), strict=True):
         assert max(map(committed(model).balance, workloads)) < 1.04
         assert model.last_expert_load.tolist() == (workloads.sum(axis=0) * 64 * 4).tolist()

@@ -162,9 +162,9 @@ def test_the_loads_are_not_changed():
 
 def test_one_slot_a_rank_needs_no_search(monkeypatch):
     loads = np.random.default_rng(0).lognormal(0, 1, (2, 384))
-    monkeypatch.setattr("eeplan.experts._swaps._Search.improve", None)
+    monkeypatch.setattr("eeplan.experts._swaps._SwapSearch.improve", None)
     old = place(loads, 384, 1)
-    monkeypatch.setattr(_balance, "_arrange", None)
+    monkeypatch.setattr(_balance, "_fill_and_swap", None)
     assert place(loads[::-1], 384, 1, previous=old) == old
 
 

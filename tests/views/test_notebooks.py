@@ -10,6 +10,11 @@ from tests.views import notebooks
 CLAIMS = {
     "collective": [r"ALLTOALL: the step exceeds", r"fits the MC2 capacity of 4096"],
     "decode_layout": [r"tp=8, ep=8 +11\.5 +62 ", r"dcp=2 +5\.7 +31 ", r"Impossible: tp=12", r"fits on 4 such"],
+    "expert_loads": [
+        r"for the sum +1\.[12]\d .* 3\d% ",
+        r"for the window +1\.0\d +1\.0\d +4\d% ",
+        r"minimum is 11 slots",
+    ],
     "own_connector": [r"decode: +Layout\(tp=1, pcp=2\)", r"returned: .*\(1, 1, 0, 1\)", r"eeplan: .*\(1, 1, 0, 0\)"],
     "resize": [r"old placement +3\d\d ", r"afresh +\d{3,4} ", r"member 1 enters a step that member 0 will skip"],
 }

@@ -19,5 +19,5 @@ def _pass_window(state: ModuleType) -> None:
 
 PATCHES = (
     Patch("vllm.distributed.eplb.policy", "vLLM's default EPLB policy", _register),
-    Patch("vllm.distributed.eplb.eplb_state", "the summed loads that vLLM 0.35 gives its policy", _pass_window),
+    Patch("vllm.distributed.eplb.eplb_state", "the summed loads that vLLM gives its policy", _pass_window),
 )

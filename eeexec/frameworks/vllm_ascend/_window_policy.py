@@ -37,11 +37,10 @@ class WindowPolicy:
     ) -> torch.Tensor:
         """vllm-ascend passes the prepared window and every argument. vLLM passes an `EplbStats` and the old map."""
         if num_ranks is None:
-            loads = stats.global_expert_load_window
             old = num_replicas if old_global_expert_indices is None else old_global_expert_indices
-            num_replicas, num_groups = stats.num_replicas, stats.num_groups
-            num_nodes, num_ranks = stats.num_nodes, stats.num_gpus
-        else:
-            loads, old = stats.values, old_global_expert_indices
+            groups = stats.num_groups if self._keeps_groups else 1
+            loads = stats.global_expert_load_window
+            return rebalance(loads, stats.num_replicas, groups, stats.num_nodes, stats.num_gpus, old)
+        groups = num_groups if self._keeps_groups else 1
         nodes = num_nodes if rank_node_ids is None else rank_node_ids
-        return rebalance(loads, num_replicas, num_groups if self._keeps_groups else 1, nodes, num_ranks, old)
+        return rebalance(stats.values, num_replicas, groups, nodes, num_ranks, old_global_expert_indices)

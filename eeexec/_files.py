@@ -89,7 +89,7 @@ def _by_name(name: str) -> Checkpoint:
         return guessed
     cause = f"{_local_path(name)} does not exist"
     cure = "pass a config.json, its folder, a Hugging Face name or a preset"
-    if close := difflib.get_close_matches(name.lower().rpartition("/")[2][:100], Checkpoint.presets(), 2, cutoff=0.7):
+    if close := difflib.get_close_matches(name.lower().split("/")[-1][:100], Checkpoint.presets(), 2, cutoff=0.7):
         cure += f", such as {' or '.join(close)}"
     if _hub.is_name(name):
         cause += " here or in the Hugging Face cache"

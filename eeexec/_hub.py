@@ -33,11 +33,14 @@ def _fetch(name: str, file: str, revision: str | None) -> Path | None:
     try:
         return Path(huggingface_hub.hf_hub_download(name, file, revision=revision))
     except errors.GatedRepoError:
-        cause, cure = "it is gated", "accept its licence and set HF_TOKEN"
+        cause = "it is gated"
+        cure = "accept its licence and set HF_TOKEN"
     except errors.RepositoryNotFoundError:
-        cause, cure = "the hub has no such model, or it is private", "check the name, or set HF_TOKEN"
+        cause = "the hub has no such model, or it is private"
+        cure = "check the name, or set HF_TOKEN"
     except errors.RevisionNotFoundError:
-        cause, cure = f"it has no revision {revision}", "check the revision"
+        cause = f"it has no revision {revision}"
+        cure = "check the revision"
     except Exception as error:  # The client lets through the errors of its HTTP library, which differs by version.
         reason = (error.__cause__ or error) if isinstance(error, errors.LocalEntryNotFoundError) else error
         if isinstance(reason, errors.HfHubHTTPError) and reason.response.status_code == 404:

@@ -43,12 +43,14 @@ TESTS = [
 OPEN_TESTS = ["coin", "! coin", '[ "$U" = «d» ]', "[[ $«v» =~ ^[12]$ ]]", "[ -d / ]", "coin || coin", "echo | coin"]
 COMMANDS = [
     "«v»=«x»", "«v»=«x» «v»=«x»", "E=«x»", "export «v»=«x»", "«v»+=«d»; «v»=1", "L+=(«x»)", "L=(«x» «x»)", "L[1]=«x»",
-    'F="$F --a «d»"', 'F+=" --b"', 'eval "«v»=«d»"', "((«v» *= 2))", "let «v»+=1", "set -- «x» «x»", "shift",
+    'F="$F --a «d»"', 'F+=" --b"', 'eval "«v»=«d»"', "((«v» *= 2))", "set -- «x» «x»", "shift",
     "«t» && «v»=«x»", "«t» || «v»=«x»", "«t» && «v»=«x» || «v»=«x»", ": ${N:=«d»}", "«v»=«d» true", "«v»=«d» | :",
     "IFS=, read -ra L <<< «d»,«d»", "declare «v»=«x»",
 ]  # fmt: skip
 OPEN_COMMANDS = [
-    "printf -v «v» %s «d»", "declare -i «v»; «v»+=1", "read «v» <<< «d»", "mapfile -t L <<< «d»", "unset 'L[1]'",
+    "let «v»+=1",
+    "trap '«v»=«d»' ERR; false", "printf -v «v» %s «d»",
+    "declare -i «v»; «v»+=1", "read «v» <<< «d»", "mapfile -t L <<< «d»", "unset 'L[1]'",
     'eval "$(echo «v»=«d»)"', "((«v» = «d», «v»++))", "declare -A M=([k]=«d»); «v»=${M[k]}", "L[5]=«d»", "L=([2]=«d»)",
     "declare -n R=«v»; R=«d»", "L=($(echo 1 2 3))", "set -- $(echo 1 2 3)", "n=«v»; export $n=«d»", "L=({1,2} «d»)",
     "n=«v»; «v»=${!n}", "getopts 1 «v» -1", 'n=$(echo «v»); printf -v "$n" «d»',

@@ -96,7 +96,7 @@ def read_deployment(
         os.fspath(p) if isinstance(p, os.PathLike) else instance("path", p, str)
         for p in items("paths", paths, MAX_SERVERS)
     ]
-    options = _read.Options(variables, each, roles, device, versions)
+    options = _read.ReadOptions(variables, each, roles, device, versions)
     sources: list[Source] = []
     seen: set[str] = set()
     size = 0

@@ -26,7 +26,7 @@ def sources(file: str, text: str) -> Iterator[Source]:
     caption = ""
     for before, token in zip([None, *tokens], tokens, strict=False):
         if token.type == "inline":
-            caption = token.content.rpartition("\n")[2]
+            caption = token.content.split("\n")[-1]
             if before and before.type == "heading_open":
                 headings = [
                     *(each for each in headings if each[0] < before.tag),

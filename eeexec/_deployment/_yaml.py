@@ -15,7 +15,9 @@ MAX_EXPANDED = 4 * 2**20  # characters and nodes, with every alias written out
 MAX_DEPTH = 48
 
 _TEMPLATE = re.compile(r"^[^#\n'\"]*\{\{-? *(\.|\$|if |range |include |define |with |toYaml )|^\s*\{%", re.MULTILINE)
-_HERE_DOCUMENT = re.compile(r"^([^\n]*<<-?[ \t]*['\"]?(\w+)[^\n]*\n)(.*?)^[ \t]*\2$", re.MULTILINE | re.DOTALL)
+_HERE_DOCUMENT = re.compile(
+    r"^(?P<command>[^\n]*<<-?[ \t]*['\"]?(?P<tag>\w+)[^\n]*\n)(?P<text>.*?)^[ \t]*(?P=tag)$", re.MULTILINE | re.DOTALL
+)
 _YAML_NAME = re.compile(r"[\w.-]+\.ya?ml\b")
 
 
@@ -28,7 +30,9 @@ class _Loader(yaml.SafeLoader):
         text = Located(self.construct_scalar(node))
         if "\0" in text or RESERVED.search(text):
             raise ValueError("it holds NUL or private-use characters")
-        text.line = self.first_line + node.start_mark.line + (node.style in ("|", ">"))
+        text.line = self.first_line + node.start_mark.line
+        if node.style in ("|", ">"):  # A block starts below its mark.
+            text.line += 1
         return text
 
 
@@ -40,7 +44,8 @@ def _check_limits(text: str) -> None:
     """Before anything is built: a few aliases of aliases can stand for gigabytes."""
     sizes: dict[str, int] = {}
     open_nodes: list[tuple[str | None, int]] = []
-    size = aliases = 0
+    size = 0
+    aliases = 0
     for event in yaml.parse(text, yaml.SafeLoader):
         if isinstance(event, yaml.AliasEvent):
             aliases += 1
@@ -65,7 +70,9 @@ def _check_limits(text: str) -> None:
 
 def _depth(value: object, known: dict[int, int]) -> int:
     """Aliases can nest deeper than any text does."""
-    children = list(value.values()) if isinstance(value, dict) else value if isinstance(value, list) else []
+    if not isinstance(value, dict | list):
+        return 0
+    children = list(value.values()) if isinstance(value, dict) else value
     if children and id(value) not in known:
         known[id(value)] = 1 + max(_depth(child, known) for child in children)
     return known.get(id(value), 0)
@@ -133,11 +140,11 @@ def here_documents(
 ) -> Iterator[Document]:
     """The manifests that a script applies, and the YAML files that it writes. Its variables are not filled in."""
     for found in _HERE_DOCUMENT.finditer(script):
-        name = name_in(found[1])
-        is_manifest = re.search(r"^\s*apiVersion:", found[3], re.MULTILINE)
-        if is_manifest or (name and "$" not in found[3]):
-            start = line + script.count("\n", 0, found.start(3))
-            text = found[3] if re.search("<<-?[ \t]*['\"]", found[1]) else _unescaped(found[3])
+        name = name_in(found["command"])
+        is_manifest = re.search(r"^\s*apiVersion:", found["text"], re.MULTILINE)
+        if is_manifest or (name and "$" not in found["text"]):
+            start = line + script.count("\n", 0, found.start("text"))
+            text = found["text"] if re.search("<<-?[ \t]*['\"]", found["command"]) else _unescaped(found["text"])
             yield from if_yaml(file, text, start, section, name, is_excerpt=is_excerpt)
 
 

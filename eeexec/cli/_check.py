@@ -43,9 +43,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _pairs(flag: str, texts: list[str], example: str) -> dict[str, str]:
     pairs = {}
     for text in texts:
-        if not (found := re.fullmatch(r"([^=]+:)?\$?([\w-]+)=(.*)", text, re.DOTALL)):
+        if not (found := re.fullmatch(r"(?P<file>(?:[^=]+:)?)\$?(?P<name>[\w-]+)=(?P<value>.*)", text, re.DOTALL)):
             raise PlanError(f"{flag} {text!r} is not NAME=VALUE", f"write, for instance, {flag} {example}", field=flag)
-        pairs[(found[1] or "") + found[2]] = found[3]
+        pairs[found["file"] + found["name"]] = found["value"]
     return pairs
 
 

@@ -10,7 +10,7 @@ import attrs
 
 from eeplan.deployment._finding import Finding, unresolved
 from eeplan.deployment._flags import DYNAMO, KNOWN_CONNECTORS, KV, OPTIONS, Option, switch
-from eeplan.deployment._gaps import ANY_FLAG, END, MARK, PLACEHOLDER, UNKNOWN, Gap, brief, gaps
+from eeplan.deployment._gaps import ANY_FLAG, END, MARK, UNKNOWN, brief, gaps, with_gaps
 from eeplan.deployment._launch import Launch
 from eeplan.deployment._slips import meant_flag
 
@@ -19,7 +19,6 @@ _FLAG = re.compile(r"--?[A-Za-z]")
 _SWITCH = re.compile(r"--(enable|disable|no|trust|enforce|skip|use|allow|async|is)-")
 _NAMED_FOR_FLAGS = re.compile(r"\$\W*(@|\w*(args?|flags?|opts?|options|params|extra)\b)", re.IGNORECASE)
 _IN_JSON = re.compile(rf'"(?:[^"\\]|\\.)*+"?|(?P<bare>[\w.{UNKNOWN}{END}]++)', re.DOTALL)
-_UNFILLED = re.compile(rf"{PLACEHOLDER.pattern}|\.\.\.|(?<![\w\"]:)\{{\w+\}}", re.IGNORECASE)
 
 
 class Setting(NamedTuple):
@@ -62,9 +61,12 @@ def _is_json(text: str) -> bool:
     return True
 
 
-def _with_gaps(text: str) -> str:
-    """What a runbook leaves for its reader to fill in is not a mistake."""
-    return _UNFILLED.sub(lambda found: Gap(f"the placeholder {found[0]}").mark, text)
+def _can_read(option: Option, text: str) -> bool:
+    try:
+        option.read(text)
+    except ValueError:
+        return False
+    return True
 
 
 def _holds_flags(word: str) -> bool:
@@ -72,7 +74,7 @@ def _holds_flags(word: str) -> bool:
     return word.startswith(UNKNOWN) and bool((gap := gaps(word)[0]).flags or _NAMED_FOR_FLAGS.match(gap.label))
 
 
-class _Parser:
+class _FlagTable:
     """The flags of one framework."""
 
     def __init__(self, options: Mapping[str, Option], *, takes_underscores: bool) -> None:
@@ -86,7 +88,8 @@ class _Parser:
     def canonical(self, flag: str) -> str:
         """argparse takes any prefix that only one flag has."""
         flag = _SHORT.get(flag, flag.replace("_", "-") if self._takes_underscores else flag)
-        if flag not in self.flags and flag != "--config" and len(flag) > 3 and flag.startswith("--"):
+        may_be_a_prefix = flag.startswith("--") and len(flag) > 3 and flag != "--config"
+        if may_be_a_prefix and flag not in self.flags:
             longer = sorted(name for name in self.flags if name.startswith(flag))
             if longer and all(name.startswith(longer[0]) for name in longer):
                 flag = longer[0]
@@ -95,9 +98,9 @@ class _Parser:
 
 
 @functools.cache
-def _parser(framework: str, is_dynamo: bool) -> _Parser:
+def _table(framework: str, is_dynamo: bool) -> _FlagTable:
     more = DYNAMO if is_dynamo and framework != "sglang" else {}
-    return _Parser(OPTIONS[framework] | more, takes_underscores=framework != "sglang")
+    return _FlagTable(OPTIONS[framework] | more, takes_underscores=framework != "sglang")
 
 
 class Arguments:
@@ -110,7 +113,7 @@ class Arguments:
         self.findings: list[Finding] = []
         self._framework = framework
         self._scope = scope
-        self._parser = _parser(framework, bool(launch.harness))
+        self._table = _table(framework, bool(launch.harness))
         self._environment = launch.environment
         self._flags: dict[str, Any] = {}
         self._dotted: dict[str, dict[str, Any]] = {}
@@ -120,22 +123,22 @@ class Arguments:
         self._scan(launch.arguments)
         self.flags = set(self._flags)
         self.may_have_more = self._hidden is not None
-        self.settings = {name: self._setting(option) for name, option in self._parser.options.items()}
+        self.settings = {name: self._setting(option) for name, option in self._table.options.items()}
 
     def _unresolved(self, what: str, text: str) -> Finding:
         return unresolved(what, text, file=self._scope)
 
     def _meant(self, written: str) -> str:
         """The flag in its first spelling. After a slip it reads on as if it were mended, so that it is one mistake."""
-        flag = self._parser.canonical(written)
-        if flag in self._parser.flags or UNKNOWN in flag or not (meant := meant_flag(self._framework, flag)):
+        flag = self._table.canonical(written)
+        if flag in self._table.flags or UNKNOWN in flag or not (meant := meant_flag(self._framework, flag)):
             return flag
         message = f"{self._framework} has no flag {brief(written)}, so it does not start; use {meant}"
         self.findings.append(Finding("error", "script", "", message))
-        return self._parser.canonical(meant)
+        return self._table.canonical(meant)
 
     def _scan(self, words: Sequence[str]) -> None:
-        model_flag = self._parser.options["model"].spellings.split()[0]
+        model_flag = self._table.options["model"].spellings.split()[0]
         groups: list[list[str]] = [[model_flag]]
         for word in words:
             if _FLAG.match(word):
@@ -148,9 +151,10 @@ class Arguments:
             self._perhaps.pop(flag, None)
             taken = self._take(flag, path, values) if values or number else 0
             for word in [flag, *values[taken:]]:
+                is_positional = word != flag and not taken and word.strip()
                 if word.lstrip("-").startswith(UNKNOWN) or word == "...":
-                    self._hide(_with_gaps(word))
-                elif word != flag and not taken and model_flag not in self._flags and word.strip():
+                    self._hide(with_gaps(word))
+                elif is_positional and model_flag not in self._flags:
                     self._flags[model_flag] = word
         if "--config" in self._flags:
             flag = spell("--config", self._flags["--config"])
@@ -159,15 +163,19 @@ class Arguments:
 
     def _take(self, flag: str, path: str, values: Sequence[str]) -> int:
         """Notes a flag, and returns how many of the words after it are its own."""
-        switches = self._parser.switches
+        switches = self._table.switches
         if flag.startswith("--no-") and f"--{flag[5:]}" in switches:
             self._flags[f"--{flag[5:]}"] = False
             return 0
-        if not path and (flag in switches or (_SWITCH.match(flag) and flag not in self._parser.flags)):
+        is_ours = flag in self._table.flags
+        is_a_switch = flag in switches if is_ours else _SWITCH.match(flag)
+        if is_a_switch and not path:
             self._flags[flag] = True
             return 0
-        if values and _holds_flags(values[0]) and (flag not in self._parser.flags or gaps(values[0])[0].flags):
-            return 0
+        if values and _holds_flags(values[0]):
+            surely_holds_flags = bool(gaps(values[0])[0].flags)
+            if surely_holds_flags or not is_ours:
+                return 0
         if path:
             self._set_path(flag, path, "".join(values[:1]))
         elif flag == "--cudagraph-capture-sizes":
@@ -185,7 +193,7 @@ class Arguments:
         flags = gaps(found[0])[0].flags
         if flags and ANY_FLAG not in flags:
             for flag in flags:
-                flag = self._parser.canonical(re.sub("^--no-", "--", flag))
+                flag = self._table.canonical(re.sub("^--no-", "--", flag))
                 self._perhaps[flag] = self._unresolved(flag, word)
         else:
             outcome = "and it may hold any flag, so the checks that need a default did not run"
@@ -206,14 +214,15 @@ class Arguments:
 
     def _object(self, flag: str) -> Any:
         """A flag's JSON, or the finding that says why it cannot be read."""
-        text, dotted = self._flags.get(flag, "{}"), self._dotted.get(flag, {})
+        text = self._flags.get(flag, "{}")
+        dotted = self._dotted.get(flag, {})
         try:
-            found = _loads(text if _is_json(text) else _with_gaps(text))
+            found = _loads(text if _is_json(text) else with_gaps(text))
             if not isinstance(found, dict) and not (flag == "--compilation-config" and isinstance(found, int)):
                 raise ValueError("it is not an object")
         except (ValueError, RecursionError) as error:
-            if UNKNOWN in _with_gaps(text):
-                return self._unresolved(flag, _with_gaps(text))
+            if UNKNOWN in with_gaps(text):
+                return self._unresolved(flag, with_gaps(text))
             cure = "put it in single quotes, with double quotes around its keys and no trailing comma"
             return Finding("error", "script", "", f"{spell(flag, text)} is not JSON ({brief(str(error))}); {cure}")
         if dotted and flag in self._flags:
@@ -270,7 +279,7 @@ class Arguments:
         try:
             return option.read(raw)
         except ValueError as wanted:
-            if UNKNOWN in _with_gaps(text):
-                raise _Problem(self._unresolved(what, _with_gaps(text))) from None
+            if UNKNOWN in with_gaps(text) and not _can_read(option, text.lower()):
+                raise _Problem(self._unresolved(what, with_gaps(text))) from None
             message = f"{spell(spelling, text or 'without a value')} cannot be read; use {wanted}"
             raise _Problem(Finding("error", "script", "", message)) from None

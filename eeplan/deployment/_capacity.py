@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import attrs
 
 from eeplan import experts, step
+from eeplan._values import ceil_div
 from eeplan.deployment._finding import Finding
 from eeplan.deployment._layouts import nearest_flags
 from eeplan.deployment._server import Server
@@ -17,16 +18,21 @@ _MC2 = (step.MoEComm.MC2, step.MoEComm.FUSED_MC2)
 
 def _region_count(server: Server) -> int:
     """vllm-ascend allocates each layer's K, V and indexer apart, so each is a region. Scales lie with their values."""
-    model, most, first = server.model, 0, 0
-    packed = server["packed_latent"] and any(group.name == "indexer" for group in model.groups)
+    model = server.model
+    is_packed = server["packed_latent"] and any(group.name == "indexer" for group in model.groups)
+    counts = []
+    first = 0
     for layers in server.split():
-        stop = first + layers + model.draft_layers * (first + layers == model.layers and server.speculates)
-        tensors = sum(
-            (1 if packed or group.name == "indexer" else 2) * sum(first <= n < stop for n in group.layers)
-            for group in model.groups
-        )
-        most, first = max(most, tensors), stop
-    return most
+        stop = first + layers
+        if stop == model.layers and server.speculates:
+            stop += model.draft_layers
+        count = 0
+        for group in model.groups:
+            tensors = 1 if is_packed or group.name == "indexer" else 2
+            count += tensors * sum(first <= layer < stop for layer in group.layers)
+        counts.append(count)
+        first = stop
+    return max(counts)
 
 
 def regions(server: Server) -> Iterator[Finding]:
@@ -38,28 +44,51 @@ def regions(server: Server) -> Iterator[Finding]:
         return
     even = server.replace("layer_split", None)
     cure = nearest_flags(even, "pp", lambda s: s["pp"] <= s.model.layers and _region_count(s) <= HCCL_REGIONS)
-    cures = [f"{cure}, split evenly"] * bool(cure and server.role != "decode") + [
-        "a build that allocates K and V together"
-    ]
+    cures = ["a build that allocates K and V together"]
+    if cure and server.role != "decode":
+        cures.insert(0, f"{cure}, split evenly")
     message = f"a rank registers {count} memory regions, and vllm-ascend stops at HCCL's limit of {HCCL_REGIONS}; "
     yield server.finding("error", "regions", message + f"use {', or '.join(cures)}")
 
 
+def _graph_sizes(server: Server, decode_tokens: int) -> tuple[int, ...]:
+    """Those that the flags give, or else the largest. None is larger than a batch."""
+    if server["eager"]:
+        return ()
+    sizes: tuple[int, ...] = server["graphs"]
+    if not sizes and server["largest_graph"]:
+        sizes = (server["largest_graph"],)
+    if not sizes and server["requests"]:
+        sizes = (min(server["requests"] * decode_tokens, _LARGEST_DEFAULT_GRAPH),)
+    batch = server["batch_tokens"]
+    if not sizes or not batch:
+        return sizes
+    return tuple(size for size in sizes if size <= batch) or (batch,)
+
+
 def _step_config(server: Server, device: str) -> step.Config | None:
     """None if the flags leave the MC2 capacity to defaults that depend on the machine."""
-    batch, requests, each = server["batch_tokens"], server["requests"], 1 + server["draft_tokens"]
-    usual = requests and min(requests * each, _LARGEST_DEFAULT_GRAPH)
-    graphs = () if server["eager"] else server["graphs"] or tuple(filter(None, [server["largest_graph"] or usual]))
-    graphs = tuple(size for size in graphs if size <= (batch or size)) or (batch,) * bool(graphs)
-    if not (batch if server["prefill_mc2"] else graphs or requests):
+    decode_tokens = 1 + server["draft_tokens"]
+    graphs = _graph_sizes(server, decode_tokens)
+    is_settled = server["batch_tokens"] if server["prefill_mc2"] else graphs or server["requests"]
+    if not is_settled:
         return None
+    requests = server["requests"] or 1
     return step.Config(
-        device=device, tp=server.tp, dp=server["dp"], pp=server["pp"], pcp=server["pcp"],
-        experts=server.model.experts, top_k=server.model.top_k or 1,
-        max_batched_tokens=batch or max((*graphs, (requests or 1) * each)), max_requests=requests or 1,
-        decode_tokens=each, graph_sizes=graphs,
-        prefill_mc2=server["prefill_mc2"], fused_mc2=min(server["fused_mc2"], 2),  # 3 is 2, with the shared experts
-    )  # fmt: skip
+        device=device,
+        tp=server.tp,
+        dp=server["dp"],
+        pp=server["pp"],
+        pcp=server["pcp"],
+        experts=server.model.experts,
+        top_k=server.model.top_k or 1,
+        max_batched_tokens=server["batch_tokens"] or max((*graphs, requests * decode_tokens)),
+        max_requests=requests,
+        decode_tokens=decode_tokens,
+        graph_sizes=graphs,
+        prefill_mc2=server["prefill_mc2"],
+        fused_mc2=min(server["fused_mc2"], 2),  # 3 is 2 with the shared experts fused too.
+    )
 
 
 def _step_configs(server: Server, device: str | None) -> list[step.Config]:
@@ -83,7 +112,8 @@ def mc2_mask(server: Server, device: str | None) -> Iterator[Finding]:
             f"tokens, but vllm-ascend's mc2 mask has {batch}, so such a step fails under MC2; "
             f"use {server.flag('batch_tokens', size)}"
         )
-        yield server.finding("error" if uses and all(uses) else "warning", "mc2", message)
+        is_sure = uses and all(uses) and server["eager"]  # With graphs, published deployments run so.
+        yield server.finding("error" if is_sure else "warning", "mc2", message)
 
 
 def _comms(config: step.Config) -> str:
@@ -95,7 +125,8 @@ def _comms(config: step.Config) -> str:
 def mc2_capacity(server: Server, device: str | None) -> Iterator[Finding]:
     if not _has_mc2(server) or not (configs := [c for c in _step_configs(server, device) if c.device.mc2 and c.ep > 1]):
         return
-    capacity, each = configs[0].mc2_capacity, configs[0].decode_tokens
+    capacity = configs[0].mc2_capacity
+    each = configs[0].decode_tokens
     message = f"the mc2 capacity is {capacity} tokens; the MoE collective is, {'; '.join(map(_comms, configs))}"
     yield server.finding("note", "mc2", message)
     full = min((server["requests"] or 0) * each, configs[0].max_batched_tokens)
@@ -113,12 +144,14 @@ def mc2_capacity(server: Server, device: str | None) -> Iterator[Finding]:
 
 
 def _aligned(size: int, unit: int) -> int:
-    return -(-size // unit) * unit
+    return ceil_div(size, unit) * unit
 
 
 def hccl_buffer(server: Server, device: str | None) -> Iterator[Finding]:
     """By the formula in the message of A3's dispatch operator. Fused kernels have other needs."""
-    if not _has_mc2(server) or device not in (None, "a3") or not server["hccl_buffer"] or server["fused_mc2"]:
+    if not _has_mc2(server) or device not in (None, "a3"):
+        return
+    if not server["hccl_buffer"] or server["fused_mc2"]:
         return
     config = _step_config(server, "a3")
     if config is None or server.checkpoint is None or step.choose_moe_comm(config, 1)[0] not in _MC2:
@@ -126,10 +159,10 @@ def hccl_buffer(server: Server, device: str | None) -> Iterator[Finding]:
     described = server.checkpoint.config
     if not isinstance(hidden := (described.get("text_config") or described).get("hidden_size"), int):
         return
-    tokens = -(-config.mc2_capacity // config.tp)
+    tokens = ceil_div(config.mc2_capacity, config.tp)
     dispatched = _aligned(_aligned(2 * hidden, 32) + 64, 512) * (config.experts + server["redundant"])
     combined = _aligned(2 * hidden, 512) * config.top_k
-    needed = -(-2 * tokens * (dispatched + combined) // 2**20)
+    needed = ceil_div(2 * tokens * (dispatched + combined), 2**20)
     if needed > server["hccl_buffer"]:
         message = (
             f"{server.flag('hccl_buffer')} is too small on a3: MC2 needs about {needed} MiB for {tokens} tokens a "
@@ -144,11 +177,11 @@ def deepep_buffer(server: Server) -> Iterator[Finding]:
         return
     if server["deepep_mode"] == "normal" or (server.role == "prefill" and server["deepep_mode"] == "auto"):
         return
-    each = server["verified_tokens"] or 1 if server["speculation"] else 1
-    tokens = -(-(server["requests"] // server.attention_dp * each) // server.tp)
+    each = (server["verified_tokens"] or 1) if server["speculation"] else 1
+    tokens = ceil_div(server["requests"] // server.attention_dp * each, server.tp)
     limit = server["deepep_tokens"]
-    if tokens > limit:
-        cures = [server.flag("deepep_tokens", tokens)] * (tokens <= _LARGEST_DEEPEP_BATCH)
+    if 0 < limit < tokens:
+        cures = [server.flag("deepep_tokens", tokens)] if tokens <= _LARGEST_DEEPEP_BATCH else []
         cures.append(server.flag("requests", max(limit * server.tp // each, 1) * server.attention_dp))
         message = (
             f"{server.flag('requests')} makes batches of {tokens} tokens a rank, and DeepEP's low-latency buffer takes "
@@ -164,7 +197,9 @@ def _eplb_flag(server: Server) -> str:
 
 
 def expert_slots(server: Server) -> Iterator[Finding]:
-    count, ranks, sglang = server.model.experts, server.expert_ranks, server.framework == "sglang"
+    count = server.model.experts
+    ranks = server.expert_ranks
+    sglang = server.framework == "sglang"
     if not count and not sglang and server["expert_parallel"]:
         message = f"impossible: {server.flag('expert_parallel')} on a model without experts; leave it out"
         yield server.finding("error", "impossible", message)
@@ -175,11 +210,12 @@ def expert_slots(server: Server) -> Iterator[Finding]:
         message = f"impossible: {server.flag('ep')} does not divide {server.flag('tp')}; use {cure}"
         yield server.finding("error", "impossible", message)
         return
-    balanced, slots = sglang or server["eplb"], count + server["redundant"]
+    balanced = sglang or server["eplb"]
+    slots = count + server["redundant"]
     if server["redundant"] and not balanced and server.framework == "vllm-ascend":
         yield server.finding("warning", "experts", f"{server.flag('redundant')} is ignored; use {_eplb_flag(server)}")
     if slots % ranks:
-        cure = server.flag("redundant", slots + -slots % ranks - count)
+        cure = server.flag("redundant", _aligned(slots, ranks) - count)
         cure += f" and {_eplb_flag(server)}" if not balanced else ""
         fault = "too few expert slots" if slots - slots % ranks < count else "uneven expert slots"
         message = (
@@ -191,7 +227,9 @@ def expert_slots(server: Server) -> Iterator[Finding]:
 
 
 def _smallest(server: Server, slots: int) -> Finding:
-    count, dp, engine = server.model.experts, server["dp"], server["tp"] * server["pcp"]
+    count = server.model.experts
+    dp = server["dp"]
+    engine = server["tp"] * server["pcp"]
     least = experts.min_ranks(count, slots, multiple_of=engine) // engine
     message = (
         f"with {slots} expert slots a rank, the smallest size it can shrink to is {server.flag('dp', least)} "
@@ -200,6 +238,6 @@ def _smallest(server: Server, slots: int) -> Finding:
     if least == dp > 1 and not server["eplb"]:
         message += ", its present size, as it has no redundant experts"
     elif least == dp > 1:
-        spare = -(-count // ((dp - 1) * engine)) * dp * engine - count
+        spare = ceil_div(count, (dp - 1) * engine) * dp * engine - count
         message += f", its present size; to reach {dp - 1}, use {server.flag('redundant', spare)}"
     return server.finding("warning" if least == dp > 1 and server["elastic"] else "note", "experts", message)

@@ -2,12 +2,12 @@
 
 import numbers
 import re
-import reprlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 import attrs
 
+from eeplan import _values
 from eeplan._values import instance, whole
 from eeplan.deployment import _capacity, _devices, _instances, _layouts, _models, _own, _pairs, _ports, _sides
 from eeplan.deployment._cost import Cost, cost
@@ -20,6 +20,7 @@ from eeplan.deployment._server import Server
 from eeplan.errors import PlanError
 from eeplan.model import Model
 from eeplan.views import Record, Shown
+from eeplan.views._text import plural
 from eeplan.weights import Checkpoint
 
 MAX_TOKENS = 2**21
@@ -42,10 +43,11 @@ class Report(Shown):
         return [attrs.asdict(finding) for finding in self.findings]
 
     def _counts(self) -> str:
-        counts = [sum(finding.severity == severity for finding in self.findings) for severity in SEVERITIES]
-        open_ = any(f.kind == "unresolved" and f.severity == "warning" for f in self.findings)
-        text = ", ".join(f"{n} {severity}{'s' * (n != 1)}" for severity, n in zip(SEVERITIES, counts, strict=True))
-        return text + "; some checks did not run" * open_
+        counts = Counter(finding.severity for finding in self.findings)
+        text = ", ".join(plural(counts[severity], severity) for severity in SEVERITIES)
+        if any(finding.kind == "unresolved" and finding.severity == "warning" for finding in self.findings):
+            text += "; some checks did not run"
+        return text
 
     def _headline(self) -> str:
         return "\n".join([*map(str, self.costs), self._counts()])
@@ -78,7 +80,7 @@ def _assumptions(p: Server, d: Server) -> Iterator[Finding]:
 
 def _releases(servers: Sequence[Server]) -> Iterator[Finding]:
     for server in servers:
-        reason = f", {server.releases.reason}" * bool(server.releases.reason)
+        reason = f", {server.releases.reason}" if server.releases.reason else ""
         message = f"flags and refusals are those of {server.framework} {server.releases}{reason}; "
         yield Finding("note", "refused", "", message + f"--version {server.framework}=RELEASE picks one")
 
@@ -149,9 +151,9 @@ def _merged(findings: Sequence[Finding]) -> tuple[Finding, ...]:
 
 
 def _amount(name: str, value: object, what: str, unit: str) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 1e-3 <= float(value) <= 1e6:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or value < 1e-3 or not value <= 1e6:
         raise PlanError(
-            f"{name}={reprlib.repr(value)} is not {what}", f"give {unit}, from 0.001 to 1000000", field=name
+            f"{name}={_values.brief(value)} is not {what}", f"give {unit}, from 0.001 to 1000000", field=name
         )
     return float(value)
 

@@ -55,7 +55,8 @@ def _memory(model: Model, layout: Layout, rank: int, blocks: int) -> kv.Memory:
     memory = kv.Memory.dense(model, layout, rank, blocks)
     if layout.convention != "vllm":
         return memory
-    first, cell = memory.buffers[0], model.groups[0].cell_bytes
+    first = memory.buffers[0]
+    cell = model.groups[0].cell_bytes
     head = first.block_size * cell
     return kv.Memory(
         [attrs.evolve(first, size=cell, token_stride=cell, head_stride=head, block_stride=first.heads * head)]
@@ -81,23 +82,38 @@ def _descriptors(group: CacheGroup, layouts: tuple[Layout, ...], request: range)
 
 
 def cost(p: Server, d: Server, tokens: int, link_gbps: float) -> Cost:
-    model, request, layouts = p.model, range(tokens), (p.paged_layout(), d.paged_layout())
-    prefill, decode = layouts
+    model = p.model
+    request = range(tokens)
+    prefill = p.paged_layout()
+    decode = d.paged_layout()
+    layouts = (prefill, decode)
     if prefill.ranks * decode.ranks > _MAX_RANK_PAIRS or prefill._ways * decode._ways > _MAX_SHARE_PAIRS:
         raise PlanError("the two sides have too many ranks for a quick estimate", "use `eeplan transfer`")
     outside_dcp = any(layout.convention == "sglang" and layout.dcp > 1 for layout in layouts)
     draft = bool(model.draft_layers) and p.speculates and d.speculates and not outside_dcp
     routes = kv.plan_routes(model, prefill, decode, draft=draft)
-    sent, received = [0] * prefill.ranks, [0] * decode.ranks
+    sent = [0] * prefill.ranks
+    received = [0] * decode.ranks
     for rank in range(decode.ranks):
         for sender, size in routes.senders_to(rank, request).items():
             sent[sender] += size
             received[rank] += size
-    end = model.layers + model.draft_layers * draft
+    layers = model.layers + model.draft_layers if draft else model.layers
+    descriptors = 0
+    for group in model.groups:
+        descriptors += _descriptors(group, layouts, request) * sum(layer < layers for layer in group.layers)
     return Cost(
-        p.where, d.where, tokens, sum(sent),
-        sum(_descriptors(g, layouts, request) * sum(n < end for n in g.layers) for g in model.groups),
-        sent.index(max(sent)), max(sent), received.index(max(received)), max(received),
-        link_gbps, max(*sent, *received) * 8 / (link_gbps * 1e9),
-        p.block_size * prefill._ways, d.block_size * decode._ways,
-    )  # fmt: skip
+        prefill=p.where,
+        decode=d.where,
+        tokens=tokens,
+        total_bytes=sum(sent),
+        descriptors=descriptors,
+        busiest_sender=sent.index(max(sent)),
+        sender_bytes=max(sent),
+        busiest_receiver=received.index(max(received)),
+        receiver_bytes=max(received),
+        link_gbps=link_gbps,
+        seconds=max(*sent, *received) * 8 / (link_gbps * 1e9),
+        prefill_hit_tokens=p.block_size * prefill._ways,
+        decode_hit_tokens=d.block_size * decode._ways,
+    )

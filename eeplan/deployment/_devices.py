@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from eeplan import weights
+from eeplan._values import ceil_div
 from eeplan.deployment._finding import Finding, Unknown
 from eeplan.deployment._gaps import brief
 from eeplan.deployment._layouts import fault, nearest_flags
@@ -13,6 +14,7 @@ from eeplan.errors import PlanError
 from eeplan.views import format_bytes
 
 _GIB = 2**30
+_USUAL_SHARE = 0.9  # of a device, for weights and cache
 
 
 def _used(server: Server) -> range:
@@ -21,13 +23,13 @@ def _used(server: Server) -> range:
         raise Unknown
     if server.framework == "sglang":
         replicas = 1 if server["dp_attention"] else server["dp"]
-        count = -(-server["tp"] * server["pp"] * replicas // server["nodes"])
+        count = ceil_div(server["tp"] * server["pp"] * replicas, server["nodes"])
         return range(
             server["first_device"], server["first_device"] + count * server["device_step"], server["device_step"]
         )
     engine = server["tp"] * server["pp"] * server["pcp"]
     if server["nodes"] > 1:
-        return range(-(-engine * server["dp"] // server["nodes"]))
+        return range(ceil_div(engine * server["dp"], server["nodes"]))
     return range(engine * len(server.dp_ranks))
 
 
@@ -38,9 +40,12 @@ def _visible(server: Server) -> list[str] | None:
 
 
 def enough(server: Server) -> Iterator[Finding]:
-    used, visible = _used(server), _visible(server)
+    used = _used(server)
+    visible = _visible(server)
     needed = used[-1] + 1 if used else 0
-    what = f"{len(used)} ranks on its node" + f", from device {used.start} on" * bool(used and used.start)
+    what = f"{len(used)} ranks on its node"
+    if used and used.start:
+        what += f", from device {used.start} on"
     if visible is not None and len(visible) < needed:
         spare = (str(n) for n in itertools.count() if str(n) not in visible)
         wider = ",".join([*visible, *itertools.islice(spare, needed - len(visible))])
@@ -54,7 +59,8 @@ def enough(server: Server) -> Iterator[Finding]:
 def _taken(server: Server) -> set[str]:
     """Empty unless the launch picks its devices."""
     try:
-        visible, used = _visible(server), _used(server)
+        visible = _visible(server)
+        used = _used(server)
     except Unknown:
         return set()
     if visible is not None:
@@ -115,14 +121,15 @@ def fit(server: Server, memory_gib: float | None) -> Iterator[Finding]:
 
     def fits(changed: Server) -> bool:
         try:
-            return not fault(changed) and max(_bytes(changed)) < budget
+            return not fault(changed) and max(_bytes(changed)) < min(budget, memory_gib * _GIB * _USUAL_SHARE)
         except PlanError:
             return False
 
     even = server.replace("layer_split", None)
-    cures = [nearest_flags(even, name, fits) for name in ("tp", "pp")[: 1 + (server.role != "decode")]]
+    sizes = ("tp",) if server.role == "decode" else ("tp", "pp")
+    cures = [nearest_flags(even, name, fits) for name in sizes]
     cure = ", or ".join(filter(None, cures)) or "more devices; `eeplan fit` lists the layouts"
-    has = f"{memory_gib:g} GiB" + f", of which it may use {share:g}" * (share < 1)
+    has = f"{memory_gib:g} GiB, of which it may use {share:g}" if share < 1 else f"{memory_gib:g} GiB"
     if least >= budget:
         message = f"the model cannot fit: a rank holds at least {format_bytes(least)} of weights, and has {has}"
     else:

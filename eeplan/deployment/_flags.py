@@ -35,15 +35,19 @@ KV = "--kv-transfer-config"
 EXTRA = f"{KV}.kv_connector_extra_config"
 MAX_SIZE = 4096
 
+_NUMBER = re.compile(r"(?P<digits>\+?\d{1,18}|\d{1,9}\.\d{1,9}(?=[km]))(?P<suffix>[kKmM]?)", re.ASCII)
+_MULTIPLES = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
+
 
 def _number(low: int, high: int, *, quoted: bool = True) -> Callable[[Any], int]:
     def read(value: Any) -> int:
         text = str(value).strip() if quoted or not isinstance(value, str) else ""
-        if found := re.fullmatch(r"(\+?\d{1,18}|\d{1,9}\.\d{1,9}(?=[km]))([kKmM]?)", text, re.ASCII):
-            number = int(float(found[1]) * {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}[found[2]])
+        if found := _NUMBER.fullmatch(text):
+            number = int(float(found["digits"]) * _MULTIPLES[found["suffix"]])
             if low <= number <= high:
                 return number
-        raise ValueError(f"a whole number from {low} to {high}" + ", without quotes" * (not quoted))
+        wanted = f"a whole number from {low} to {high}"
+        raise ValueError(wanted if quoted else f"{wanted}, without quotes")
 
     return read
 
@@ -57,8 +61,9 @@ def _numbers(value: Any) -> tuple[int, ...]:
 
 def _word(*choices: str) -> Callable[[Any], str]:
     def read(value: Any) -> str:
-        if isinstance(value, str) and value.strip() and (value in choices or not choices):
-            return value
+        is_a_word = isinstance(value, str) and value.strip()
+        if is_a_word and (value in choices or not choices):
+            return str(value)
         raise ValueError(f"one of {', '.join(choices)}" if choices else "a name")
 
     return read
@@ -90,7 +95,11 @@ def _small(value: Any) -> int:
     return _number(0, 3)(int(value) if isinstance(value, bool) else value)
 
 
-_SIZE, _INDEX, _PORT, _TOKENS = _number(1, MAX_SIZE), _number(0, MAX_SIZE), _number(0, 65535), _number(1, 2**20)
+_SIZE = _number(1, MAX_SIZE)
+_INDEX = _number(0, MAX_SIZE)
+_PORT = _number(0, 65535)
+_TOKENS = _number(1, 2**20)
+_COUNT = _number(0, 2**31)
 _TEXT = _word()
 
 
@@ -119,7 +128,6 @@ def _minor(read: Callable[[Any], Any], default: Any, spellings: str) -> Option:
     return Option(read, default, spellings, "minor")
 
 
-_COUNT = _number(0, 2**20)
 _VISIBLE = "CUDA_VISIBLE_DEVICES ASCEND_RT_VISIBLE_DEVICES HIP_VISIBLE_DEVICES ROCR_VISIBLE_DEVICES"
 _COMMON = {
     "host": _name("--host"),
@@ -177,7 +185,7 @@ _VLLM = _COMMON | {
     "expert_parallel": _switch("--enable-expert-parallel -ep"),
     "all_to_all": _minor(_TEXT, None, "--all2all-backend"),
     "eplb": _switch("--enable-eplb"),
-    "redundant": Option(_COUNT, 0, "--eplb-config.num_redundant_experts --num-redundant-experts"),
+    "redundant": Option(_INDEX, 0, "--eplb-config.num_redundant_experts --num-redundant-experts"),
     "async_eplb": _switch("--eplb-config.use_async", default=True),
     "eplb_transport": _minor(_TEXT, None, "--eplb-config.communicator"),
     "elastic": _switch("--enable-elastic-ep"),
@@ -216,7 +224,7 @@ _ASCEND = _VLLM | {
     "kv_port": Option(_PORT, 14579, f"{KV}.kv_port"),
     "on_failure": _minor(_TEXT, "fail", f"{KV}.kv_load_failure_policy"),
     "lease": _minor(_COUNT, 30, f"{EXTRA}.kv_lease_duration"),
-    "batch_tokens": Option(_TOKENS, None, "--max-num-batched-tokens"),
+    "batch_tokens": Option(_COUNT, None, "--max-num-batched-tokens"),
     "requests": Option(_TOKENS, None, "--max-num-seqs"),
     "eager": _switch("--enforce-eager"),
     "graphs": Option(_numbers, (), "--compilation-config.cudagraph_capture_sizes --cudagraph-capture-sizes"),
@@ -242,7 +250,7 @@ _ASCEND = _VLLM | {
     "eplb_policy": _minor(_TEXT, "default", "--eplb-config.policy"),
     "placement": _name(f"{_MORE}.eplb_config.expert_placement_path"),
     "expert_map": _name(f"{_MORE}.eplb_config.expert_map_path {_MORE}.expert_map_path"),
-    "redundant": Option(_COUNT, 0, f"{_VLLM['redundant'].spellings} {_MORE}.eplb_config.num_redundant_experts"),
+    "redundant": Option(_INDEX, 0, f"{_VLLM['redundant'].spellings} {_MORE}.eplb_config.num_redundant_experts"),
     "prefill.layer_split": Option(_numbers, None, f"{EXTRA}.prefill.pp_layer_partition"),
     **{
         f"{side}.{size}": Option(_number(1, MAX_SIZE, quoted=False), None, f"{EXTRA}.{side}.{size}_size")
@@ -279,15 +287,15 @@ _SGLANG = _COMMON | {
     "chunk": _name("--chunked-prefill-size"),
     "attention": _minor(_TEXT, None, "--attention-backend"),
     "layer_split": Option(_numbers, None, "SGLANG_PP_LAYER_PARTITION"),
-    "requests": _minor(_TOKENS, None, "--max-running-requests"),
+    "requests": _minor(_COUNT, None, "--max-running-requests"),
     "speculation": Option(_TEXT, None, "--speculative-algorithm"),
     "verified_tokens": _minor(_INDEX, None, "--speculative-num-draft-tokens"),
     "ep": Option(_SIZE, 1, "--ep-size --expert-parallel-size --ep"),
     "moe_dp": _minor(_SIZE, 1, "--moe-dp-size --moe-data-parallel-size"),
     "all_to_all": Option(_TEXT, "none", "--moe-a2a-backend"),
     "deepep_mode": _minor(_TEXT, "auto", "--deepep-mode"),
-    "deepep_tokens": _minor(_TOKENS, 128, "SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK"),
-    "redundant": Option(_COUNT, 0, "--ep-num-redundant-experts"),
+    "deepep_tokens": _minor(_COUNT, 128, "SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK"),
+    "redundant": Option(_INDEX, 0, "--ep-num-redundant-experts"),
     "eplb": _switch("--enable-eplb"),
     "eplb_algorithm": _minor(_TEXT, "auto", "--eplb-algorithm"),
     "recorder": _minor(_TEXT, None, "--expert-distribution-recorder-mode"),

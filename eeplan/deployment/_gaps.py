@@ -5,12 +5,17 @@ import json
 import re
 from typing import NamedTuple
 
-UNKNOWN, END = "\ue000", "\ue001"
+UNKNOWN = "\ue000"
+END = "\ue001"
 RESERVED = re.compile(f"[{UNKNOWN}{END}]")
 MARK = re.compile(f"{UNKNOWN}([0-9a-f]*){END}")
 ANY_FLAG = "*"
 # What a runbook writes where its reader is to put a value.
 PLACEHOLDER = re.compile(r"\b(?:xx[x.:_-]*+(?!\w)|your[ _-][\w -]*+)|<[\w :./-]{1,60}>|\{\{[^{}]{1,60}\}\}", re.I)
+# As a whole value where a number should be, also x, N, NODE_RANK and [port].
+_UNFILLED = re.compile(
+    rf"(?i:{PLACEHOLDER.pattern})|\.\.\.|(?<![\w\"]:)\{{\w+\}}|\A(?:x|[A-Z][A-Z_0-9]*|\[[a-z_-]+\])\Z"
+)
 
 
 class Gap(NamedTuple):
@@ -50,6 +55,11 @@ def only_gap(text: str) -> Gap | None:
 
 def from_outside(name: str) -> Gap:
     return Gap(f"${name}", name)
+
+
+def with_gaps(text: str) -> str:
+    """For text that cannot be read as it is: what a runbook leaves for its reader to fill in is not a mistake."""
+    return _UNFILLED.sub(lambda found: Gap(f"the placeholder {found[0]}").mark, text)
 
 
 def readable(text: str) -> str:

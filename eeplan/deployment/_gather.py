@@ -11,7 +11,7 @@ from eeplan.deployment._forms._data import Document, flags_of
 from eeplan.deployment._forms._documents import Documents
 from eeplan.deployment._forms._runbook import Block
 from eeplan.deployment._gaps import brief
-from eeplan.deployment._launch import DP_LAUNCHER, MAX_SERVERS, Launch, Script, file_name
+from eeplan.deployment._launch import DP_LAUNCHER, Launch, Script, check_count, file_name
 from eeplan.deployment._shell._outside import beside
 from eeplan.errors import PlanError
 
@@ -27,7 +27,7 @@ class Gathering:
         found = Documents(self._documents)
         whole_files = {source.file: source for source in sources if isinstance(source, Script)}
         self._files = _shell.Files(whole_files | found.mounted)
-        self.findings: list[Finding] = list(found.findings)
+        self.findings: list[Finding] = []
         self.launches: list[Launch] = []
 
         blocks = _runbook.scripts([source for source in sources if isinstance(source, Block)])
@@ -73,7 +73,7 @@ class Gathering:
         def run_template(script: Script, arguments: Mapping[str, str]) -> None:
             were_run.add((script.file, script.line))
             ranks.append(self._read(script, arguments))
-            _check_count(len(ranks))
+            check_count(len(ranks))
 
         self.findings += _dp_launcher.run(lines, [each for each in templates if each], run_template)
         if not any(templates):
@@ -81,7 +81,7 @@ class Gathering:
         for reading in [*(reading for s, reading in readings if (s.file, s.line) not in were_run), *ranks]:
             self.launches += [launch for launch in reading.launches if launch.program != DP_LAUNCHER]
             self.findings += reading.findings
-        _check_count(len(self.launches))
+        check_count(len(self.launches))
 
     def _with_config(self, launch: Launch) -> Launch:
         """The flags of its `--config` file come first, so that those of the command win."""
@@ -102,8 +102,3 @@ class Gathering:
         rest = [*words[:at], *words[at + 2 :]]
         model = [] if not rest or rest[0].startswith("-") else ["--model", rest.pop(0)]
         return launch._replace(arguments=(*flags_of(found[0].data, launch.program), *model, *rest))
-
-
-def _check_count(servers: int) -> None:
-    if servers > MAX_SERVERS:
-        raise PlanError(f"the files launch more than {MAX_SERVERS} servers, which is the limit", "pass fewer")

@@ -27,7 +27,7 @@ _SHARED = (
 )
 
 
-class _Axis(NamedTuple):
+class _RankKind(NamedTuple):
     """One way in which launches make up an instance. They meet at the `leader` settings."""
 
     noun: str
@@ -37,11 +37,13 @@ class _Axis(NamedTuple):
     rank_settings: tuple[str, ...]
 
 
-_NODES = _Axis("node rank", "nodes", ("leader", "leader_port"), lambda s: range(s["node"], s["node"] + 1), ("node",))
-_DP = _Axis("dp rank", "dp", ("dp_leader", "dp_leader_port"), lambda s: s.dp_ranks, ("dp_rank", "dp_start"))
+_NODES = _RankKind(
+    "node rank", "nodes", ("leader", "leader_port"), lambda s: range(s["node"], s["node"] + 1), ("node",)
+)
+_DP = _RankKind("dp rank", "dp", ("dp_leader", "dp_leader_port"), lambda s: s.dp_ranks, ("dp_rank", "dp_start"))
 
 
-def _axis(server: Server) -> _Axis | None:
+def _axis(server: Server) -> _RankKind | None:
     if server.get("joins"):  # It comes later, with the size that it leads to.
         return None
     if (server.get("nodes") or 1) > 1:
@@ -65,7 +67,7 @@ def _instances(servers: Sequence[Server]) -> dict[tuple[object, ...], list[Serve
     return found
 
 
-def _is_one_instance(axis: _Axis, members: Sequence[Server]) -> bool:
+def _is_one_instance(axis: _RankKind, members: Sequence[Server]) -> bool:
     """Whether they surely belong together: they name one machine as their leader, and are no alternatives."""
     leader = members[0].get(axis.leader[0]) or ""
     if not is_literal(leader) or leader.startswith(LOOPBACK):
@@ -78,7 +80,7 @@ def _is_one_instance(axis: _Axis, members: Sequence[Server]) -> bool:
     return all(a.place.run != b.place.run or a.place.is_with(b.place) for a, b in itertools.pairwise(members))
 
 
-def _disagreements(axis: _Axis, members: Sequence[Server], severity: Severity) -> Iterator[Finding]:
+def _disagreements(axis: _RankKind, members: Sequence[Server], severity: Severity) -> Iterator[Finding]:
     first, *others = members
     for name in _SHARED:
         for other in others:
@@ -91,7 +93,7 @@ def _disagreements(axis: _Axis, members: Sequence[Server], severity: Severity) -
                 break
 
 
-def _ranks(axis: _Axis, members: Sequence[Server], is_sure: bool) -> Iterator[Finding]:
+def _ranks(axis: _RankKind, members: Sequence[Server], is_sure: bool) -> Iterator[Finding]:
     size = members[0][axis.size]
     counts = Counter(rank for server in members for rank in axis.ranks(server))
     missing = [rank for rank in range(size) if rank not in counts]
@@ -112,7 +114,7 @@ def _ranks(axis: _Axis, members: Sequence[Server], is_sure: bool) -> Iterator[Fi
         yield members[0].finding("warning" if is_a_hole else "note", "instance", f"{message}; start it too")
 
 
-def _check(axis: _Axis, members: Sequence[Server]) -> Iterator[Finding]:
+def _check(axis: _RankKind, members: Sequence[Server]) -> Iterator[Finding]:
     is_sure = _is_one_instance(axis, members)
     is_tried = any(server.place.rank is not None for server in members)
     starts = [axis.ranks(server).start for server in members]
@@ -124,7 +126,7 @@ def _check(axis: _Axis, members: Sequence[Server]) -> Iterator[Finding]:
 
 def checks(servers: Sequence[Server]) -> Iterator[Iterator[Finding]]:
     for (axis, *_), members in _instances(servers).items():
-        assert isinstance(axis, _Axis)
+        assert isinstance(axis, _RankKind)
         yield _check(axis, members)
     yield _engine_ids(servers)
 
@@ -133,10 +135,11 @@ def node_rank(server: Server) -> Iterator[Finding]:
     """vLLM has a rule for it. SGLang waits."""
     if server.framework != "sglang":
         return
+    may_get_a_leader = server.harness or server.may_have_more_flags
     if server["node"] >= server["nodes"] and not server["joins"]:
         message = f"{server.flag('node')} is not one of {server['nodes']} nodes; use {server.flag('node', 0)}, or "
         yield server.finding("error", "instance", message + server.flag("nodes", server["node"] + 1))
-    elif server["nodes"] > 1 and not server["leader"] and not server.harness and not server.may_have_more_flags:
+    elif server["nodes"] > 1 and not server["leader"] and not may_get_a_leader:
         message = f"its {server['nodes']} nodes have nowhere to meet; use {server.flag('leader', 'HOST:PORT')}"
         yield server.finding("warning", "instance", message + ", with node 0's address")
 
@@ -147,7 +150,8 @@ def _engine_ids(servers: Sequence[Server]) -> Iterator[Finding]:
     for server in servers:
         name = server.get("engine_id")
         is_whole = server.framework == "vllm" and server.role == "prefill" and _axis(server) is None
-        if not is_whole or not name or UNKNOWN in name or server.get("connector") not in NIXL_CONNECTORS:
+        is_named = name and UNKNOWN not in name
+        if not is_whole or not is_named or server.get("connector") not in NIXL_CONNECTORS:
             continue
         first = seen.setdefault((server.group, name), server)
         if first is not server:

@@ -4,6 +4,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from eeplan.errors import PlanError
+
 MAX_SERVERS = 512
 SIDES = ("prefill", "decode")
 DP_LAUNCHER = "launch_online_dp.py"
@@ -98,6 +100,11 @@ class Program(NamedTuple):
     harness: str = ""
 
 
+def check_count(servers: int) -> None:
+    if servers > MAX_SERVERS:
+        raise PlanError(f"the files launch more than {MAX_SERVERS} servers, which is the limit", "pass fewer")
+
+
 def file_name(path: str) -> str:
     return re.split(r"[/\\]", path.rstrip("/\\"))[-1]
 
@@ -115,7 +122,7 @@ def side_named_in(text: str) -> str:
 def find_program(words: Sequence[str]) -> Program | None:
     """The server that a command starts, behind any wrappers such as `nohup` or `numactl`."""
     for at, word in enumerate(words):
-        first = word.rpartition("/")[2]
+        first = word.split("/")[-1]
         for key in ((first,), (first, *words[at + 1 : at + 2])):
             if key in _PROGRAMS:
                 return Program(_PROGRAMS[key], range(at, at + len(key)), "Dynamo" if "dynamo" in first else "")

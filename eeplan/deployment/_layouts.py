@@ -61,8 +61,10 @@ def sizes(server: Server) -> Iterator[Finding]:
     cures = [nearest_flags(server, each, lambda s: not fault(s)) for each in dict.fromkeys((name, "tp"))]
     cure = ", or ".join(filter(None, cures)) or nearest_flags(server, name, is_mended) or "fewer ranks"
     what = server.flag(name)
-    if name == "tp" and server.framework == "sglang" and (groups := server.attention_dp * server["pcp"]) > 1:
-        what += f", which leaves an attention tp of {server['tp'] // groups}" * (server["tp"] % groups == 0)
+    if name == "tp" and server.framework == "sglang":
+        groups = server.attention_dp * server["pcp"]
+        if groups > 1 and server["tp"] % groups == 0:
+            what += f", which leaves an attention tp of {server['tp'] // groups}"
     yield server.finding("error", "impossible", f"impossible: with {what}, {error.cause}; use {cure}")
 
 

@@ -98,6 +98,8 @@ def handshake(p: Server, d: Server) -> Iterator[Finding]:
         yield d.finding("error" if all(secrets) else "warning", "mismatch", message)
     theirs = _identity(p)
     ours = tuple(item for item in _identity(d) if item[0] in dict(theirs))
-    offer = Offer("", "", (), 0, (), Layout(), (), theirs, 0)
+    offer = Offer(
+        name="", prompt="", media=(), tokens=0, blocks=(), layout=Layout(), senders=(), identity=theirs, lease=0
+    )
     if disagreement := Instance(d.model, Layout(), (), ours).disagreement(offer):
         yield d.finding("error", "mismatch", brief(disagreement))

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from eeplan import kv
+from eeplan._values import ceil_div
 from eeplan.deployment._finding import Finding, Unknown
 from eeplan.deployment._flags import ASCEND_CONNECTORS, MOONCAKE_CONNECTOR, NIXL_CONNECTORS, OWN_CONNECTOR
 from eeplan.deployment._machines import LOOPBACK, are_apart, run_together
@@ -16,7 +17,7 @@ from eeplan.views import format_ranges
 _END = 65536
 
 
-class _Claim(NamedTuple):
+class _PortClaim(NamedTuple):
     """The ports that the setting `name` of `server` opens."""
 
     server: Server
@@ -24,7 +25,8 @@ class _Claim(NamedTuple):
     ports: range
 
     def __str__(self) -> str:
-        return f"{self.server.flag(self.name)} takes port{'s' * (len(self.ports) > 1)} {format_ranges(self.ports)}"
+        noun = "ports" if len(self.ports) > 1 else "port"
+        return f"{self.server.flag(self.name)} takes {noun} {format_ranges(self.ports)}"
 
 
 def _for_each_rank(server: Server, name: str, layout: Layout) -> range:
@@ -36,44 +38,78 @@ def _for_each_rank(server: Server, name: str, layout: Layout) -> range:
     ports = range(server[name] + ranks[0] * layout.ranks, server[name] + offsets[-1] + 1)
     if server["nodes"] == 1 or len(ranks) < server["dp"]:
         return ports
-    share = -(-len(ports) // server["nodes"])
+    share = ceil_div(len(ports), server["nodes"])
     return ports[server["node"] * share :][:share]
 
 
-def _ports(server: Server, name: str) -> range:
-    one = range(server[name], server[name] + 1) if server[name] else range(0)
-    if server.harness == "Dynamo" and (name == "port" or not server.gives(name)):  # It has its own front end.
+def _one(port: int) -> range:
+    """Port 0 asks for any free one."""
+    return range(port, port + 1) if port else range(0)
+
+
+def _http(server: Server, name: str) -> range:
+    is_headless = server.framework != "sglang" and server["headless"]
+    return range(0) if is_headless or server.harness == "Dynamo" else _one(server[name])
+
+
+def _sglang_bootstrap(server: Server, name: str) -> range:
+    return _one(server[name]) if server.role == "prefill" and server["node"] == 0 else range(0)
+
+
+def _mooncake_bootstrap(server: Server, name: str) -> range:
+    is_producer = server.connector == MOONCAKE_CONNECTOR and server["role"] == "kv_producer"
+    return _one(server[name]) if is_producer and server["node"] == 0 and 0 in server.dp_ranks else range(0)
+
+
+def _nixl(server: Server, name: str) -> range:
+    return _for_each_rank(server, name, Layout()) if server.connector in NIXL_CONNECTORS else range(0)
+
+
+def _own(server: Server, name: str) -> range:
+    if server.connector != OWN_CONNECTOR or server["role"] == "kv_consumer":
         return range(0)
-    if server.place.has_unread_environment and name in ("nixl_port", "mooncake_port") and not server.gives(name):
-        raise Unknown
-    if name == "port":
-        return range(0) if server.framework != "sglang" and server["headless"] else one
-    if name == "mooncake_port":
-        opens = server.connector == MOONCAKE_CONNECTOR and server["role"] == "kv_producer" and not server["node"]
-        return one if opens and server.dp_ranks[:1] == range(1) else range(0)
-    if name == "bootstrap_port":
-        return one if server.role == "prefill" and not server["node"] else range(0)
-    if name == "nixl_port":
-        return _for_each_rank(server, name, Layout()) if server.connector in NIXL_CONNECTORS else range(0)
-    opens = server.connector == OWN_CONNECTOR and server["role"] != "kv_consumer"
-    if not (opens if name == "own_port" else server.connector in ASCEND_CONNECTORS):
+    return _for_each_rank(server, name, Layout(tp=server["tp"], pp=server["pp"], pcp=server["pcp"]))
+
+
+def _ascend(server: Server, name: str) -> range:
+    if server.connector not in ASCEND_CONNECTORS:
         return range(0)
     pp = 1 if server.connector == "MooncakeLayerwiseConnector" else server["pp"]
     return _for_each_rank(server, name, Layout(tp=server["tp"], pp=pp, pcp=server["pcp"]))
 
 
-def _claims(server: Server) -> Iterator[_Claim]:
-    for name in ("port", "bootstrap_port", "mooncake_port", "nixl_port", "own_port", "kv_port"):
+_OPENS = {
+    "port": _http,
+    "bootstrap_port": _sglang_bootstrap,
+    "mooncake_port": _mooncake_bootstrap,
+    "nixl_port": _nixl,
+    "own_port": _own,
+    "kv_port": _ascend,
+}
+
+
+def _may_be_set_elsewhere(server: Server, name: str) -> bool:
+    if server.gives(name):
+        return False
+    is_a_variable = name in ("nixl_port", "mooncake_port")
+    return server.harness == "Dynamo" or (is_a_variable and server.place.has_unread_environment)
+
+
+def _claims(server: Server) -> Iterator[_PortClaim]:
+    for name, opens in _OPENS.items():
+        if server.get(name) is None or _may_be_set_elsewhere(server, name):
+            continue
         try:
-            if server.get(name) is not None and (ports := _ports(server, name)):
-                yield _Claim(server, name, ports)
+            if ports := opens(server, name):
+                yield _PortClaim(server, name, ports)
         except (Unknown, PlanError):  # Either has a finding of its own.
             continue
 
 
-def _free(claim: _Claim, others: Sequence[_Claim]) -> int:
+def _free(claim: _PortClaim, others: Sequence[_PortClaim]) -> int:
     """The closest value of the claim's setting, upwards if there is room, that clashes with nothing."""
-    start, size = claim.ports.start, len(claim.ports)
+    start = claim.ports.start
+    size = len(claim.ports)
     taken = sorted((other.ports.start, other.ports.stop) for other in others if other is not claim)
     for first in (start, 1024 + start - claim.server[claim.name]):
         for low, high in taken:

@@ -63,7 +63,7 @@ def _record(server: Server) -> Record:
     return {**record, **sizes}
 
 
-class Options(NamedTuple):
+class ReadOptions(NamedTuple):
     """Those of `read_scripts`, as its caller gave them."""
 
     variables: Mapping[str, str] | None = None
@@ -84,7 +84,7 @@ def shell_script(name: str, text: str) -> Script:
     return Script(name, text, place=Place(section=(name,)))
 
 
-def _given(options: Options) -> Given:
+def _given(options: ReadOptions) -> Given:
     variables = {} if options.variables is None else options.variables
     each = {} if options.each is None else options.each
     if not isinstance(variables, Mapping):
@@ -143,7 +143,7 @@ class _Read(NamedTuple):
     arguments: Arguments
 
 
-def _servers(launches: Sequence[Launch], options: Options) -> list[_Read]:
+def _servers(launches: Sequence[Launch], options: ReadOptions) -> list[_Read]:
     versions = _releases.checked(options.versions)
     is_on_npu = options.device is not None or any(map(_is_on_npu, launches))
     frameworks = ["vllm-ascend" if each.program == "vllm" and is_on_npu else each.program for each in launches]
@@ -170,13 +170,13 @@ def _servers(launches: Sequence[Launch], options: Options) -> list[_Read]:
     return [each for each in found if _exists(each.server)]
 
 
-def gather(sources: Sequence[Source], options: Options) -> Gathering:
+def gather(sources: Sequence[Source], options: ReadOptions) -> Gathering:
     if options.device is not None:
         one_of("device", options.device, NPUS)
     return Gathering(sources, _given(options))
 
 
-def deployment_of(gathering: Gathering, files: Sequence[str], options: Options) -> Deployment:
+def deployment_of(gathering: Gathering, files: Sequence[str], options: ReadOptions) -> Deployment:
     if not gathering.launches:
         reasons = [
             finding for finding in gathering.findings if finding.kind == "unresolved" or finding.severity == "error"
@@ -185,7 +185,7 @@ def deployment_of(gathering: Gathering, files: Sequence[str], options: Options) 
             f"found 0 launches in {brief(', '.join(files))}"
             + "".join(f" ({f.where}: {f.message})" for f in reasons[:1]),
             "pass files with commands such as `vllm serve`, `sglang serve`, `python -m sglang.launch_server` or "
-            "`python -m dynamo.vllm`",
+            "`python -m dynamo.vllm`; a --config file goes with the script that names it",
         )
     found = _servers(gathering.launches, options)
     servers = [each.server for each in found]
@@ -228,6 +228,6 @@ def read_scripts(
         if (kind := kind_of(name, text)) != "shell":
             cause = f"{brief(name)} is {kind}, not a shell script"
             raise PlanError(cause, "read it with eeexec.read_deployment", field="scripts")
-    options = Options(variables, each, roles, device, versions)
+    options = ReadOptions(variables, each, roles, device, versions)
     gathering = gather([shell_script(name, text) for name, text in texts.items()], options)
     return deployment_of(gathering, list(texts), options)

@@ -60,7 +60,7 @@ def _cures(rule: Rule, servers: Sequence[Server], *, strictly: bool) -> Iterator
 
     for blame in rule.blames.split():
         side, _, name = blame.rpartition(".")
-        at = int(side == "decode")
+        at = 1 if side == "decode" else 0
         server = servers[at]
         hints = [*rule.tries, OPTIONS[server.framework][name].default]
         if name == "role":
@@ -101,10 +101,10 @@ def refused(*cases: tuple[Server, ...]) -> Iterator[Finding]:
 def _finding(rules: Sequence[Rule], servers: Sequence[Server]) -> Finding:
     rule = min(rules, key=lambda rule: (rule.may_pass, -len(rule.releases)))
     side, _, name = rule.blames.split()[0].rpartition(".")
-    server = servers[side == "decode"]
+    server = servers[-1] if side == "decode" else servers[0]
     possible = server.releases
     refusing = [release for release in possible.names if any(release in each.releases for each in rules)]
-    what = ", ".join(s.flag(name) + f" on {s.role}" * bool(side) for s in servers if s.is_known(name))
+    what = ", ".join(f"{s.flag(name)} on {s.role}" if side else s.flag(name) for s in servers if s.is_known(name))
     cure = rule.cure or ", or ".join([*_cures(rule, servers, strictly=True)] or _cures(rule, servers, strictly=False))
     message = f"valid, but {_refuser(rule, server, refusing)} refuses it ({what}): it needs {rule.needs}"
     severity: Severity = "warning" if rule.may_pass else "error"
@@ -114,4 +114,4 @@ def _finding(rules: Sequence[Rule], servers: Sequence[Server]) -> Finding:
     elif possible.older and not side:
         severity = "warning"
         message += f", though your {possible.older} may not"
-    return server.finding(severity, "refused", message + f"; use {cure}" * bool(cure))
+    return server.finding(severity, "refused", f"{message}; use {cure}" if cure else message)

@@ -26,6 +26,8 @@ REMOVED = {
         "--triton-attention-reduce-in-fp32": "nothing in its place",
     }
 }
+# Flags that tell a launch for a release before all the known ones.
+_OUTDATED = {"sglang": ("--enable-deepep-moe", "--enable-ep-moe")}
 _IMAGES = {
     "vllm": r"vllm(?:-openai)?:v",
     "vllm-ascend": r"vllm-ascend[:_]v",
@@ -73,6 +75,8 @@ def choose(framework: str, chosen: str | None, image: str, flags: Collection[str
         return _nearest(framework, chosen, f"the nearest to {chosen}" if chosen not in RELEASES[framework] else "")
     if tag := re.search(_IMAGES[framework] + r"(\d{1,4}\.\d{1,4}\.\d{1,4})", image, re.ASCII):
         return _nearest(framework, tag[1], f"the nearest to the image's {tag[1]}")
+    if outdated := [flag for flag in _OUTDATED.get(framework, ()) if flag in flags]:
+        return Releases(RELEASES[framework][:1], f"the nearest to one that has {outdated[0]}", "older release")
     names = []
     reason = ""
     for name in RELEASES[framework]:

@@ -30,7 +30,8 @@ def _needs_a_side(server: Server, hint: str) -> bool:
 
 def _under_dynamo(server: Server, role: str) -> Server:
     """Its launcher gives a side NIXL, unless a flag says otherwise."""
-    if server.framework == "sglang" or server.harness != "Dynamo" or not role or server.gives("connector"):
+    is_dynamos_vllm = server.harness == "Dynamo" and server.framework != "sglang"
+    if not is_dynamos_vllm or not role or server.gives("connector"):
         return server
     if not server.is_known("connector") or server.get("worker_connector") not in (None, "nixl"):
         return server
@@ -54,7 +55,9 @@ def inferred(servers: Sequence[Server], hints: Sequence[str]) -> tuple[list[Serv
     roles = [_stated(server) for server in servers]
     dynamo = [n for n, server in enumerate(servers) if server.harness == "Dynamo" and server.framework != "sglang"]
     if any(roles[n] == "prefill" for n in dynamo):  # Its other workers decode.
-        roles = [role or "decode" * (n in dynamo and not servers[n].gives("worker")) for n, role in enumerate(roles)]
+        for n in dynamo:
+            if not roles[n] and not servers[n].gives("worker"):
+                roles[n] = "decode"
     loose = [n for n, server in enumerate(servers) if not roles[n] and _needs_a_side(server, hints[n])]
     said = {n: hints[n] for n in loose if hints[n]}
     missing = [side for side in SIDES if side not in (*roles, *said.values())]
@@ -84,7 +87,8 @@ def _contradictions(servers: Sequence[Server], hints: Sequence[str]) -> Iterator
     present = {server.role for server in servers}
     are_all_known = all(server.is_known("role") for server in servers)
     for server, hint in zip(servers, hints, strict=True):
-        if {*hints} >= {*SIDES} and server.get("role") in _ROLES and hint and hint not in present:
+        is_named_as_the_missing_side = hint in SIDES and hint not in present
+        if {*hints} >= {*SIDES} and server.get("role") in _ROLES and is_named_as_the_missing_side:
             message = f"it is called {hint}, but has {server.flag('role')}, so no server is {hint}; "
             severity: Severity = "error" if are_all_known and not server.place.is_excerpt else "warning"
             yield server.finding(severity, "mismatch", message + f"use {server.role_flag(hint)}")

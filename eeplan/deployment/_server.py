@@ -82,7 +82,8 @@ class Server:
 
     @property
     def where(self) -> str:
-        return f"{self.source}:{self.line}" + f" ({self.role})" * bool(self.role)
+        where = f"{self.source}:{self.line}"
+        return f"{where} ({self.role})" if self.role else where
 
     def finding(self, severity: Severity, kind: Kind, message: str) -> Finding:
         return Finding(severity, kind, self.where, message)
@@ -116,12 +117,14 @@ class Server:
             if self["role"] == "null":
                 return None
             return OWN_CONNECTOR if has_our_part else brief(self["connector"])
-        name, module = self["connector"], self["module"]
-        if (has_our_part and is_replaced(name, module or None)) or module.startswith("eeexec.frameworks.vllm"):
+        name = self["connector"]
+        module = self["module"]
+        is_replaced_by_ours = has_our_part and is_replaced(name, module or None)
+        if is_replaced_by_ours or module.startswith("eeexec.frameworks.vllm"):
             return OWN_CONNECTOR
         package = module.partition(".")[0]
         if name and package == "vllm_ascend":
-            return _ASCEND_MODULES.get(module.rpartition(".")[2]) or brief(name)
+            return _ASCEND_MODULES.get(module.split(".")[-1]) or brief(name)
         if name and package not in ("", "vllm"):
             return brief(f"{module}.{name}")
         if name == "NixlConnector" and self["nixl_mode"] == "push" and self.releases.names != RELEASES["vllm"][:1]:
@@ -189,7 +192,9 @@ class Server:
         size: int = self["block_size"]
         if self.framework == "sglang" and self.is_on_npu and not self.gives("block_size"):
             return 128
-        if self.framework != "vllm-ascend" or size == 128 or not (self["prefix_caching"] or self["chunked_prefill"]):
+        if self.framework != "vllm-ascend" or size == 128:
+            return size
+        if not self["prefix_caching"] and not self["chunked_prefill"]:
             return size
         if self.kinds and any(group.name == "compressor" for group in self.model.groups):
             return size if size in (32, 64) else 32

@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 
 from eeplan.deployment._finding import Finding, Severity
 from eeplan.deployment._flags import ASCEND_CONNECTORS, KNOWN_CONNECTORS, NIXL_CONNECTORS, OWN_CONNECTOR
-from eeplan.deployment._gaps import PLACEHOLDER, UNKNOWN, brief
+from eeplan.deployment._gaps import UNKNOWN, brief
 from eeplan.deployment._launch import SIDES, file_name
+from eeplan.deployment._machines import is_literal
 from eeplan.deployment._rules import sure_of_blocks
 from eeplan.deployment._server import Server
 from eeplan.deployment._slips import meant_connector
@@ -34,7 +35,8 @@ def both_present(servers: Sequence[Server]) -> Iterator[Finding]:
 def has_rules(server: Server) -> Iterator[Finding]:
     if server.framework == "sglang" or server.connector is None:
         return
-    if server["connector"] == OWN_CONNECTOR and not server["module"] and "kv" not in (server.get("eeplan") or ""):
+    finds_ours = server["module"] or "kv" in (server.get("eeplan") or "")
+    if server["connector"] == OWN_CONNECTOR and not finds_ours:
         message = (
             f"{server.framework} does not find {OWN_CONNECTOR} by its name alone; use {server.flag('eeplan', 'kv')}"
         )
@@ -61,12 +63,18 @@ def same_connector(p: Server, d: Server) -> Iterator[Finding]:
 
 def same_model(p: Server, d: Server) -> Iterator[Finding]:
     names = p["model"], d["model"]
-    if None in names or names[0] == names[1] or UNKNOWN in (text := " ".join(names)) or PLACEHOLDER.search(text):
+    if not all(is_literal(name or "") for name in names) or p["model"] == d["model"]:
         return
     if p.connector in NIXL_CONNECTORS and d.connector == p.connector and d["nixl_hash"]:
         yield _differ(p, d, "model", why=", and NIXL's handshake compares them as text")
     elif len({file_name(name).lower() for name in names}) > 1:
         yield _differ(p, d, "model", "warning")
+
+
+def _may_pick_fp8(server: Server) -> bool:
+    """SGLang's "auto" follows a ModelOpt checkpoint's settings, and for sparse attention, the device."""
+    is_sparse = server.given_model is not None and any(group.name == "indexer" for group in server.model.groups)
+    return server.framework == "sglang" and (is_sparse or "modelopt" in (server.get("quantization") or ""))
 
 
 def same_dtype(p: Server, d: Server) -> Iterator[Finding]:
@@ -76,7 +84,7 @@ def same_dtype(p: Server, d: Server) -> Iterator[Finding]:
     if name == "cache_dtype" and p.framework != "sglang" and compares_text:
         yield _differ(p, d, name, why=", and the handshake compares them as text")
     elif len(types) > 1:
-        might_agree = "auto" in types and types.issubset(_FULL_WIDTH)
+        might_agree = "auto" in types and (types.issubset(_FULL_WIDTH) or _may_pick_fp8(p))
         yield _differ(p, d, name, "warning" if might_agree else "error")
 
 
@@ -104,11 +112,13 @@ def declared_size(server: Server, servers: Sequence[Server], side: str, size: st
     name = f"{side}.{size}"
     if server.framework != "vllm-ascend" or server.connector not in ASCEND_CONNECTORS:
         return
-    said, required = server[name], server.connector != "MooncakeLayerwiseConnector"
+    said = server[name]
+    required = server.connector != "MooncakeLayerwiseConnector"
+    defaults_to_one = required and name == "prefill.pp" and server.role == "decode"
     if said is None and required and size != "pp":
         cure = server.flag(name, described[0][size] if described else "N")
         yield server.finding("error", "mismatch", f"{server.connector} needs both sides' sizes in its JSON; add {cure}")
-    elif said is None and not (required and name == "prefill.pp" and server.role == "decode"):
+    elif said is None and not defaults_to_one:
         return
     elif described and all(s[size] != (said or 1) for s in described):
         # The other side's dp is not used, and releases before the known ones did not compare their own.

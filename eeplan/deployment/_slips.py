@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from eeplan.deployment._flags import CONNECTORS, OPTIONS
 
 # Real flags, of some release, that look like slips.
-_LOOK_ALIKES = ("--served-model-name", "--modal", "--post", "--sort", "--models")
+_LOOK_ALIKES = ("--detokenizer-worker-num", "--served-model-name", "--modal", "--post", "--sort", "--models")
 
 
 def distance(a: str, b: str) -> int:
@@ -15,7 +15,8 @@ def distance(a: str, b: str) -> int:
     for i, x in enumerate(a, 1):
         row = [i]
         for j, y in enumerate(b, 1):
-            best = min(rows[-1][j] + 1, row[-1] + 1, rows[-1][j - 1] + (x != y))
+            changed = rows[-1][j - 1] if x == y else rows[-1][j - 1] + 1
+            best = min(rows[-1][j] + 1, row[-1] + 1, changed)
             is_swap = i > 1 and j > 1 and (x, a[i - 2]) == (b[j - 2], y)
             row.append(min(best, rows[-2][j - 2] + 1) if is_swap else best)
         rows.append(row)
@@ -39,7 +40,7 @@ def _is_misspelt(written: str, meant: str) -> bool:
     if len(differing) != 1:
         return False
     a, b = differing[0]
-    return len(b) >= 4 and distance(a, b) <= 1 + (len(b) >= 8)
+    return len(b) >= 4 and distance(a, b) <= (2 if len(b) >= 8 else 1)
 
 
 @functools.lru_cache(maxsize=4096)

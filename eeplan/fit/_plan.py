@@ -2,16 +2,15 @@
 
 import math
 import numbers
-import reprlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from eeplan._values import MAX_RANKS, instance, one_of, whole
+from eeplan._values import MAX_RANKS, brief, instance, one_of, whole
 from eeplan.errors import PlanError
 from eeplan.fit._candidate import GIB, Candidate
-from eeplan.fit._search import Search
+from eeplan.fit._search import LayoutSearch
 from eeplan.layout import CONVENTIONS, Convention
 from eeplan.views import Drawn, Record, Table, format_bytes
 from eeplan.views._text import plural
@@ -135,8 +134,9 @@ def _connectors(candidate: Candidate) -> str:
 
 
 def _positive(name: str, value: Any, most: float) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or value <= 0 or not value <= most:
-        raise PlanError(f"{name}={reprlib.repr(value)} is out of range", f"use more than 0, up to {most:,}", field=name)
+    is_a_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not is_a_number or not 0 < value <= most:
+        raise PlanError(f"{name}={brief(value)} is out of range", f"use more than 0, up to {most:,}", field=name)
     return float(value)
 
 
@@ -158,7 +158,7 @@ def _notes(checkpoint: Checkpoint, weights: Sized) -> Iterator[str]:
         yield f"it has {weights.model.unmodelled}, which eeplan does not model, so only its weights are placed"
 
 
-def _devices_needed(search: Search, devices: int) -> int | None:
+def _devices_needed(search: LayoutSearch, devices: int) -> int | None:
     for more in _LARGER:
         if more > devices and more * search.usable_bytes > search.weights.nbytes:
             outcomes = search.outcomes(more)
@@ -200,7 +200,7 @@ def plan_fit(
     model = checkpoint.model(dtype)
     if whole("redundant", redundant, 0, 2**20) and not model.experts:
         raise PlanError(f"{checkpoint.name} has no experts to copy", "use redundant=0", field="redundant")
-    search = Search(
+    search = LayoutSearch(
         weights=weights,
         model=model,
         framework=one_of("framework", framework, CONVENTIONS),

@@ -23,7 +23,7 @@ def _divisors(number: int) -> list[int]:
 
 
 @attrs.frozen(kw_only=True)
-class Search:
+class LayoutSearch:
     """All that is asked but the number of devices. `pinned` has the parallel sizes that the user has chosen."""
 
     weights: Sized

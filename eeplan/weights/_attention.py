@@ -8,10 +8,10 @@ from typing import Literal
 
 import attrs
 
-from eeplan.weights._keys import Keys, unknown_size
+from eeplan.weights._keys import ConfigKeys, unknown_size
 from eeplan.weights._tensor import Tensor, column_parallel, row_parallel, vectors
 
-Block = Callable[[Keys, int], Iterator[Tensor]]
+Block = Callable[[ConfigKeys, int], Iterator[Tensor]]
 
 _IS_SLIDING = {"sliding_attention": True, "full_attention": False}
 _HAS_INDEXER = {"full": True, "F": True, "shared": False, "S": False}
@@ -27,12 +27,12 @@ class Attention:
     gated: bool = False
     module: str = "self_attn"
 
-    def __call__(self, keys: Keys, layer: int) -> Iterator[Tensor]:
+    def __call__(self, keys: ConfigKeys, layer: int) -> Iterator[Tensor]:
         kv_heads = keys.size_or_zero("num_key_value_heads") or keys.heads
         size = keys.size_or_zero("head_dim", low=1) or keys.hidden // keys.heads
         return self.tensors(keys, kv_heads, size, size)
 
-    def tensors(self, keys: Keys, kv_heads: int, key_size: int, value_size: int) -> Iterator[Tensor]:
+    def tensors(self, keys: ConfigKeys, kv_heads: int, key_size: int, value_size: int) -> Iterator[Tensor]:
         queries = keys.heads * key_size * (2 if self.gated else 1)
         yield column_parallel(f"{self.module}.q_proj", queries, keys.hidden)
         yield column_parallel(f"{self.module}.k_proj", kv_heads * key_size, keys.hidden, kv_heads)
@@ -48,7 +48,7 @@ class Attention:
             yield vectors((keys.heads + kv_heads) * key_size)
 
 
-def latent_attention(keys: Keys, layer: int) -> Iterator[Tensor]:
+def latent_attention(keys: ConfigKeys, layer: int) -> Iterator[Tensor]:
     """MLA. Every rank has the whole of the projections down to the latents."""
     latent = keys.size("kv_lora_rank")
     rope = keys.size("qk_rope_head_dim", low=0)
@@ -68,7 +68,7 @@ def latent_attention(keys: Keys, layer: int) -> Iterator[Tensor]:
         yield vectors(query_latent + latent + rope + keys.hidden)
 
 
-def indexed_attention(keys: Keys, layer: int) -> Iterator[Tensor]:
+def indexed_attention(keys: ConfigKeys, layer: int) -> Iterator[Tensor]:
     """MLA with a sparse-attention indexer, which is not cut."""
     yield from latent_attention(keys, layer)
     heads = keys.size("index_n_heads")
@@ -79,7 +79,7 @@ def indexed_attention(keys: Keys, layer: int) -> Iterator[Tensor]:
     yield vectors(2 * size)
 
 
-def shared_index_attention(keys: Keys, layer: int) -> Iterator[Tensor]:
+def shared_index_attention(keys: ConfigKeys, layer: int) -> Iterator[Tensor]:
     """GLM's: some layers reuse the choice of an earlier layer's indexer."""
     if layer >= keys.layers:
         has_indexer = True
@@ -93,13 +93,13 @@ def shared_index_attention(keys: Keys, layer: int) -> Iterator[Tensor]:
     return indexed_attention(keys, layer) if has_indexer else latent_attention(keys, layer)
 
 
-def gated_index_attention(keys: Keys, layer: int) -> Iterator[Tensor]:
+def gated_index_attention(keys: ConfigKeys, layer: int) -> Iterator[Tensor]:
     """Hunyuan 4's: GLM's, with a gate on the output."""
     yield from shared_index_attention(keys, layer)
     yield column_parallel("self_attn.gate_proj", keys.heads * keys.size("v_head_dim"), keys.hidden)
 
 
-def block_sparse_attention(keys: Keys, layer: int) -> Iterator[Tensor]:
+def block_sparse_attention(keys: ConfigKeys, layer: int) -> Iterator[Tensor]:
     """MiniMax-M3's. The published config has a section for the indexer."""
     yield from Attention(qkv_bias=False, out_bias=False, qk_norm="head")(keys, layer)
     flat = {"sparse_num_index_heads": keys.get("index_n_heads"), "sparse_index_dim": keys.get("index_head_dim")}
@@ -116,7 +116,7 @@ def block_sparse_attention(keys: Keys, layer: int) -> Iterator[Tensor]:
         yield Tensor("self_attn.index_k_proj", size, keys.hidden)
 
 
-def compressed_attention(keys: Keys, layer: int) -> Iterator[Tensor]:
+def compressed_attention(keys: ConfigKeys, layer: int) -> Iterator[Tensor]:
     """DeepSeek-V4's."""
     size = keys.size("head_dim")
     query_latent = keys.size("q_lora_rank")
@@ -139,7 +139,7 @@ def compressed_attention(keys: Keys, layer: int) -> Iterator[Tensor]:
         yield Tensor("attn.indexer.wq_b", index_heads * index_size, query_latent)
 
 
-def _compression(keys: Keys, layer: int) -> tuple[str, int]:
+def _compression(keys: ConfigKeys, layer: int) -> tuple[str, int]:
     """The layer's type, and how many tokens it makes one entry of."""
     ratios = {"sliding_attention": 0, "compressed_sparse_attention": 4, "heavily_compressed_attention": 128}
     if layer >= keys.layers:
@@ -151,7 +151,7 @@ def _compression(keys: Keys, layer: int) -> tuple[str, int]:
     return kind, keys.section("compress_rates", ratios).size(kind, low=0)
 
 
-def mimo_attention(keys: Keys, layer: int) -> Iterator[Tensor]:
+def mimo_attention(keys: ConfigKeys, layer: int) -> Iterator[Tensor]:
     """MiMo-V2-Flash's: window layers have twice the KV heads, and a sink for each head."""
     if layer >= keys.layers:
         is_sliding = True
@@ -168,7 +168,7 @@ def mimo_attention(keys: Keys, layer: int) -> Iterator[Tensor]:
     yield from Attention(out_bias=False).tensors(keys, kv_heads, keys.size("head_dim"), keys.size("v_head_dim"))
 
 
-def gemma4_attention(keys: Keys, layer: int) -> Iterator[Tensor]:
+def gemma4_attention(keys: ConfigKeys, layer: int) -> Iterator[Tensor]:
     """Layers of full attention have heads of their own, and may use their keys as values."""
     is_sliding = layer < keys.layers - 1 and keys.of_layer("layer_types", layer, _IS_SLIDING)
     keys_are_values = keys.flag("attention_k_eq_v") and not is_sliding
@@ -184,6 +184,6 @@ def gemma4_attention(keys: Keys, layer: int) -> Iterator[Tensor]:
             own["num_key_value_heads"] = keys.size("num_global_key_value_heads")
     if others := own.keys() - {"head_dim", "num_key_value_heads"}:
         raise unknown_size(f"the weights of a layer with its own {min(others)} cannot be counted")
-    for tensor in Attention(qk_norm="head")(Keys({**keys.values, **own}), layer):
+    for tensor in Attention(qk_norm="head")(ConfigKeys({**keys.values, **own}), layer):
         if not (keys_are_values and tensor.name.endswith("v_proj")):
             yield tensor

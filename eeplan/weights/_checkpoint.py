@@ -56,7 +56,8 @@ class Checkpoint:
             raise PlanError(f"config is not JSON ({error})", "pass a parsed config.json", field="config") from None
         checkpoint = cls(name=name or str(config.get("model_type") or "model"), config=text, nbytes=nbytes)
         precision = _names.precision(name) if _names.known(checkpoint.name) else ""
-        if precision and PRECISIONS[precision].experts and not nbytes and _quantization.settings(config) is None:
+        is_named_as_quantised = precision and PRECISIONS[precision].experts
+        if is_named_as_quantised and not nbytes and _quantization.settings(config) is None:
             guess = f"{name} is taken from its name to be {precision}, although its config does not say so"
             return attrs.evolve(checkpoint, precision=precision, guess=guess)
         return checkpoint

@@ -12,8 +12,8 @@ from eeplan.weights import _attention as attention
 from eeplan.weights import _feed_forward as feed_forward
 from eeplan.weights import _recurrent as recurrent
 from eeplan.weights._attention import Attention, Block
-from eeplan.weights._feed_forward import NUMBERED, UNGATED, Experts, Mlp
-from eeplan.weights._keys import Keys
+from eeplan.weights._feed_forward import NUMBERED, UNGATED, ExpertLayer, Mlp
+from eeplan.weights._keys import ConfigKeys
 from eeplan.weights._recurrent import DeltaNetOrAttention
 from eeplan.weights._tensor import Tensor, vectors
 
@@ -34,11 +34,11 @@ class Family:
     varies_by_layer: bool = False
 
 
-def _nemotron_h(keys: Keys, layer: int) -> Iterator[Tensor]:
+def _nemotron_h(keys: ConfigKeys, layer: int) -> Iterator[Tensor]:
     """A layer is one block. A draft layer is attention and experts."""
     attend = Attention(qkv_bias=False, out_bias=False, module="mixer")
     mlp = Mlp(names=UNGATED, bias="mlp_bias", module="mixer")
-    experts = Experts(
+    experts = ExpertLayer(
         shared_width="moe_shared_expert_intermediate_size", latent="moe_latent_size", names=UNGATED, module="mixer"
     )
     blocks: dict[str, Block] = {
@@ -55,36 +55,36 @@ def _nemotron_h(keys: Keys, layer: int) -> Iterator[Tensor]:
         yield from keys.of_layer(name, layer, blocks)(keys, layer)
 
 
-def _longcat(keys: Keys, layer: int) -> Iterator[Tensor]:
+def _longcat(keys: ConfigKeys, layer: int) -> Iterator[Tensor]:
     """Two attention blocks and two MLPs. The router also scores experts that have no weights."""
     for half in range(2):
         for tensor in attention.latent_attention(keys, layer):
             yield tensor._replace(name=tensor.name.replace("self_attn", f"self_attn.{half}"))
         yield from Mlp(width="ffn_hidden_size", module=f"mlps.{half}")(keys, layer)
-    yield from Experts(width="expert_ffn_hidden_size")(keys, layer)
+    yield from ExpertLayer(width="expert_ffn_hidden_size")(keys, layer)
     yield vectors(keys.size_or_zero("zero_expert_num") * keys.hidden)
 
 
-def _gemma4_experts(keys: Keys, layer: int) -> Iterator[Tensor]:
+def _gemma4_experts(keys: ConfigKeys, layer: int) -> Iterator[Tensor]:
     """They come beside the MLP, with norms and scales of their own."""
     if keys.flag("enable_moe_block"):
-        yield from Experts(module="moe")(keys, layer)
+        yield from ExpertLayer(module="moe")(keys, layer)
         yield vectors(4 * keys.hidden + keys.size("num_experts"))
 
 
-def _mixed_streams(keys: Keys, layer: int) -> Iterator[Tensor]:
+def _mixed_streams(keys: ConfigKeys, layer: int) -> Iterator[Tensor]:
     """Hyper-connections around both halves of a layer: weights into it, out of it, and between the streams."""
     streams = keys.size("hc_mult")
     yield vectors(2 * (2 + streams) * streams * (streams * keys.hidden + 1))
 
 
-def _parallel_streams(keys: Keys, layer: int) -> Iterator[Tensor]:
+def _parallel_streams(keys: ConfigKeys, layer: int) -> Iterator[Tensor]:
     """The same without weights between the streams."""
     streams = keys.size("hc_mult")
     yield vectors(2 * 2 * streams * (streams * keys.hidden + 1))
 
 
-def _gated_streams(keys: Keys, layer: int) -> Iterator[Tensor]:
+def _gated_streams(keys: ConfigKeys, layer: int) -> Iterator[Tensor]:
     """Qwen4's have low-rank gates. One more joins the streams after the last layer."""
     streams = keys.size("hc_count")
     gates = 3 if layer == keys.layers - 1 else 2
@@ -97,12 +97,12 @@ _NO_OUT_BIAS = Attention(out_bias=False)
 _HEAD_NORM = Attention(qk_norm="head")
 _BIASED_MLP = Mlp(bias="mlp_bias")
 _FUSED_MLP = Mlp(names=("gate_up_proj", "gate_up_proj", "down_proj"))
-_NUMBERED_EXPERTS = Experts(width="intermediate_size", names=NUMBERED, module="block_sparse_moe")
-_DEEPSEEK_EXPERTS = Experts(sparse=feed_forward.after_first_k, shared_count="n_shared_experts")
-_LISTED_EXPERTS = Experts(sparse=feed_forward.as_listed, shared_count="n_shared_experts")
+_NUMBERED_EXPERTS = ExpertLayer(width="intermediate_size", names=NUMBERED, module="block_sparse_moe")
+_DEEPSEEK_EXPERTS = ExpertLayer(sparse=feed_forward.after_first_k, shared_count="n_shared_experts")
+_LISTED_EXPERTS = ExpertLayer(sparse=feed_forward.as_listed, shared_count="n_shared_experts")
 _NUM_SHARED_EXPERTS = attrs.evolve(_LISTED_EXPERTS, shared_count="num_shared_experts")
 _KIMI_EXPERTS = attrs.evolve(_NUM_SHARED_EXPERTS, module="block_sparse_moe")
-_QWEN_EXPERTS = Experts(sparse=feed_forward.by_sparse_step)
+_QWEN_EXPERTS = ExpertLayer(sparse=feed_forward.by_sparse_step)
 _QWEN_SHARED = attrs.evolve(
     _QWEN_EXPERTS, shared_width="shared_expert_intermediate_size", shared_module="shared_expert"
 )
@@ -150,13 +150,13 @@ FAMILIES = {
         (
             attention.compressed_attention,
             _mixed_streams,
-            Experts(shared_width="moe_intermediate_size", names=NUMBERED, module="ffn"),
+            ExpertLayer(shared_width="moe_intermediate_size", names=NUMBERED, module="ffn"),
         )
     ),
     "dots1": Family((_HEAD_NORM, _DEEPSEEK_EXPERTS), _EVEN_HEADS),
     "ernie4_5": Family((Attention(qkv_bias="use_bias", out_bias="use_bias"), Mlp(bias="use_bias")), _TIED),
     "ernie4_5_moe": Family(
-        (_PLAIN, Experts(sparse=feed_forward.within_range, shared_count="moe_num_shared_experts")),
+        (_PLAIN, ExpertLayer(sparse=feed_forward.within_range, shared_count="moe_num_shared_experts")),
         {**_EVEN_HEADS, **_TIED, "moe_layer_end_index": -1},
     ),
     "exaone4": Family((attrs.evolve(_PLAIN, qk_norm="head"), Mlp()), _EVEN_HEADS),
@@ -184,7 +184,7 @@ FAMILIES = {
         {**_EVERY_INDEXER, **_EVERY_FOURTH, "first_k_dense_replace": 3},
     ),
     "glm_moe_dsa": Family((attention.shared_index_attention, _LISTED_EXPERTS), _EVERY_INDEXER),
-    "gpt_oss": Family((Attention(), Experts(width="intermediate_size", bias=True)), {"attention_bias": True}),
+    "gpt_oss": Family((Attention(), ExpertLayer(width="intermediate_size", bias=True)), {"attention_bias": True}),
     "granite": _LLAMA,
     "granitemoe": Family((Attention(), _NUMBERED_EXPERTS), _MULTI_HEAD),
     "hy_v3": Family((_HEAD_NORM, _NUM_SHARED_EXPERTS), {"first_k_dense_replace": 1}),
@@ -207,7 +207,7 @@ FAMILIES = {
     "llama4_text": Family(
         (
             Attention(),
-            Experts(
+            ExpertLayer(
                 sparse=feed_forward.interleaved,
                 dense=Mlp(width="intermediate_size_mlp", module="feed_forward"),
                 width="intermediate_size",
@@ -218,7 +218,7 @@ FAMILIES = {
         )
     ),
     "longcat_flash": Family((_longcat,), norms=4),
-    "mimo_v2_flash": Family((attention.mimo_attention, Experts(sparse=feed_forward.as_listed))),
+    "mimo_v2_flash": Family((attention.mimo_attention, ExpertLayer(sparse=feed_forward.as_listed))),
     "minicpm3": Family((attention.latent_attention, _BIASED_MLP), _TIED),
     "minimax_m2": Family((attrs.evolve(_PLAIN, qk_norm="all"), _NUMBERED_EXPERTS)),
     "minimax_m3": _MINIMAX_M3,
@@ -231,7 +231,7 @@ FAMILIES = {
     "nemotron_h": Family((_nemotron_h,), {"head_dim": 128}, norms=1, unsupported=("tie_word_embeddings",)),
     "olmo2": _OLMO,
     "olmo3": _OLMO,
-    "olmoe": Family((Attention(qk_norm="all"), Experts(width="intermediate_size")), _MULTI_HEAD),
+    "olmoe": Family((Attention(qk_norm="all"), ExpertLayer(width="intermediate_size")), _MULTI_HEAD),
     "phi3": Family((_PLAIN, _FUSED_MLP), _MULTI_HEAD),
     "phimoe": Family((Attention(), _NUMBERED_EXPERTS), _EVEN_HEADS, norms=4),
     "qwen2": _QWEN2,
@@ -255,7 +255,7 @@ FAMILIES = {
     "sarvam_mla": _DEEPSEEK_V3,
     "seed_oss": Family((Attention(out_bias="attention_out_bias"), _BIASED_MLP), {"attention_bias": True}),
     "smollm3": attrs.evolve(_LLAMA, defaults={**_EVEN_HEADS, **_TIED}),
-    "solar_open": Family((_NO_OUT_BIAS, Experts(shared_count="n_shared_experts"))),
+    "solar_open": Family((_NO_OUT_BIAS, ExpertLayer(shared_count="n_shared_experts"))),
     "starcoder2": Family(
         (Attention(qkv_bias="use_bias", out_bias="use_bias"), Mlp(names=("c_fc", "c_proj"), bias="use_bias")),
         {**_EVEN_HEADS, **_TIED, "use_bias": True},

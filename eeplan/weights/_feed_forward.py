@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import attrs
 
 from eeplan._values import whole
-from eeplan.weights._keys import Keys, unknown_size
+from eeplan.weights._keys import ConfigKeys, unknown_size
 from eeplan.weights._tensor import Role, Tensor, vectors
 
 GATED = ("gate_proj", "up_proj", "down_proj")
@@ -29,24 +29,24 @@ class Mlp:
     bias: str | bool = False
     module: str = "mlp"
 
-    def __call__(self, keys: Keys, layer: int) -> Iterator[Tensor]:
+    def __call__(self, keys: ConfigKeys, layer: int) -> Iterator[Tensor]:
         for tensor in _projections(self.module, self.names, keys.hidden, keys.size(self.width), "mlp"):
             yield tensor
             if keys.flag(self.bias):
                 yield vectors(tensor.rows)
 
 
-def every_layer(keys: Keys, layer: int) -> bool:
+def every_layer(keys: ConfigKeys, layer: int) -> bool:
     return True
 
 
-def after_first_k(keys: Keys, layer: int) -> bool:
+def after_first_k(keys: ConfigKeys, layer: int) -> bool:
     if keys.get("moe_layer_freq") not in (None, 1):  # The frameworks honour it, and transformers does not.
         raise unknown_size("the weights of a config whose moe_layer_freq is not 1 cannot be counted")
     return layer >= keys.size("first_k_dense_replace", low=0)
 
 
-def as_listed(keys: Keys, layer: int) -> bool:
+def as_listed(keys: ConfigKeys, layer: int) -> bool:
     if keys.get("mlp_layer_types"):
         return bool(keys.of_layer("mlp_layer_types", layer, _IS_SPARSE))
     if isinstance(keys.get("moe_layer_freq"), list):
@@ -54,17 +54,17 @@ def as_listed(keys: Keys, layer: int) -> bool:
     return after_first_k(keys, layer)
 
 
-def by_sparse_step(keys: Keys, layer: int) -> bool:
+def by_sparse_step(keys: ConfigKeys, layer: int) -> bool:
     return layer not in keys.numbers("mlp_only_layers") and (layer + 1) % keys.size("decoder_sparse_step") == 0
 
 
-def interleaved(keys: Keys, layer: int) -> bool:
+def interleaved(keys: ConfigKeys, layer: int) -> bool:
     if keys.get("moe_layers") is not None:
         return layer in keys.numbers("moe_layers")
     return (layer + 1) % keys.size("interleave_moe_layer_step") == 0
 
 
-def within_range(keys: Keys, layer: int) -> bool:
+def within_range(keys: ConfigKeys, layer: int) -> bool:
     first = keys.size("moe_layer_start_index", low=0)
     last = keys.size("moe_layer_end_index", low=-1)
     if layer < first or (last != -1 and layer > last):
@@ -73,13 +73,13 @@ def within_range(keys: Keys, layer: int) -> bool:
 
 
 @attrs.frozen(kw_only=True)
-class Experts:
+class ExpertLayer:
     """Routed experts in the layers that are `sparse`, and `dense` in the others. Text fields name keys or modules.
 
     The shared experts are one MLP, whose width is `shared_width`, or `shared_count` times a routed expert's.
     """
 
-    sparse: Callable[[Keys, int], bool] = every_layer
+    sparse: Callable[[ConfigKeys, int], bool] = every_layer
     dense: Mlp = Mlp()
     width: str = "moe_intermediate_size"
     shared_count: str = ""
@@ -91,7 +91,7 @@ class Experts:
     module: str = "mlp"
     shared_module: str = "shared_experts"
 
-    def __call__(self, keys: Keys, layer: int) -> Iterator[Tensor]:
+    def __call__(self, keys: ConfigKeys, layer: int) -> Iterator[Tensor]:
         if layer < keys.layers and not self.sparse(keys, layer):
             yield from self.dense(keys, layer)
             return

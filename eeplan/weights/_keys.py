@@ -20,7 +20,7 @@ def unknown_size(cause: str) -> UnknownSize:
     return UnknownSize(cause, cure, field="checkpoint_gib")
 
 
-class Keys:
+class ConfigKeys:
     """One level of a config. Where a method takes several names, they are spellings of one key."""
 
     def __init__(self, values: Mapping[str, Any]) -> None:
@@ -63,9 +63,9 @@ class Keys:
             raise unknown_size(f"the weights of a layer whose {name} is {reprlib.repr(entry)} cannot be counted")
         return meanings[entry]
 
-    def section(self, name: str, defaults: Mapping[str, Any] | None = None) -> "Keys":
+    def section(self, name: str, defaults: Mapping[str, Any] | None = None) -> "ConfigKeys":
         inner = self.values.get(name)
-        return Keys({**(defaults or {}), **(inner if isinstance(inner, Mapping) else {})})
+        return ConfigKeys({**(defaults or {}), **(inner if isinstance(inner, Mapping) else {})})
 
     @property
     def hidden(self) -> int:

@@ -26,7 +26,7 @@ def _own_name(path: str) -> str:
     """The last part of a path or of a name on the hub. In the hub's cache, it is further up."""
     path = path.strip().lower().removesuffix("config.json")[-_MAX_LENGTH:]
     cached = re.search(r"models--[^/]*?--([^/]+)(/snapshots/[^/]+)?/*$", path)
-    name = cached[1] if cached else path.rstrip("/").rpartition("/")[2]
+    name = cached[1] if cached else path.rstrip("/").split("/")[-1]
     return _PUBLISHER.sub("", name).removeprefix("meta-")
 
 

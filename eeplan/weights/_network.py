@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from eeplan.errors import PlanError
 from eeplan.model import Model
 from eeplan.weights._families import FAMILIES, Family
-from eeplan.weights._keys import Keys, UnknownSize, unknown_size
+from eeplan.weights._keys import ConfigKeys, UnknownSize, unknown_size
 from eeplan.weights._tensor import Tensor, column_parallel, vectors
 from eeplan.weights._vision import WRAPPERS
 
@@ -68,7 +68,7 @@ def count(config: Mapping[str, Any]) -> Network:
         inner = text.get("model_type") or name
         name = wrapper.text if inner in (name, wrapper.text_alias) else inner
     family = _family(name)
-    keys = Keys({**family.defaults, **text})
+    keys = ConfigKeys({**family.defaults, **text})
     for key in family.unsupported if family.varies_by_layer else (*family.unsupported, "per_layer_config"):
         if keys.get(key):
             raise unknown_size(f"eeplan cannot count the weights of a {name} config with {key}")
@@ -87,7 +87,7 @@ def count(config: Mapping[str, Any]) -> Network:
     tied = keys.flag("tie_word_embeddings")
     tower = 0
     if wrapper:
-        tower = wrapper.tower(Keys(config), keys.hidden)
+        tower = wrapper.tower(ConfigKeys(config), keys.hidden)
     if wrapper and wrapper.tied is not None:
         tied = bool(config.get("tie_word_embeddings", wrapper.tied))
     return _network(layers, draft, keys.size("vocab_size"), keys.hidden, tied, tower)

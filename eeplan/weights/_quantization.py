@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from eeplan.weights._formats import FP8, FP8_BLOCKS, INT8, MXFP4, MXFP8, NVFP4, Format, grouped
-from eeplan.weights._keys import Keys, UnknownSize, unknown_size
+from eeplan.weights._keys import ConfigKeys, UnknownSize, unknown_size
 from eeplan.weights._modules import Modules
 from eeplan.weights._network import text_config
 from eeplan.weights._tensor import Tensor
@@ -52,14 +52,14 @@ def _unknown(what: str, value: object) -> UnknownSize:
     return unknown_size(f"eeplan does not know the size of weights quantised with {what} {reprlib.repr(value)}")
 
 
-def _names(keys: Keys, name: str) -> list[str]:
+def _names(keys: ConfigKeys, name: str) -> list[str]:
     names = keys.get(name) or []
     if not isinstance(names, list) or not all(isinstance(entry, str) for entry in names):
         raise _unknown(name, names)
     return names
 
 
-def _blocks(keys: Keys, name: str) -> Format:
+def _blocks(keys: ConfigKeys, name: str) -> Format:
     sizes = keys.numbers(name)
     if len(sizes) != 2 or 0 in sizes:
         raise _unknown(name, sizes)
@@ -67,7 +67,7 @@ def _blocks(keys: Keys, name: str) -> Format:
     return MXFP8 if sizes == [1, 32] else Format(8, 4, block_rows, block_columns)
 
 
-def _fp8(keys: Keys) -> Scheme:
+def _fp8(keys: ConfigKeys) -> Scheme:
     """DeepSeek-V4 says `fp8` and keeps its experts in 4 bits."""
     linear = _blocks(keys, "weight_block_size") if keys.get("weight_block_size") else FP8
     if keys.get("moe_quant_algo") == "NVFP4":
@@ -75,7 +75,7 @@ def _fp8(keys: Keys) -> Scheme:
     return Scheme(MXFP4 if keys.get("expert_dtype") == "fp4" else linear, linear)
 
 
-def _integers(keys: Keys) -> Scheme:
+def _integers(keys: ConfigKeys) -> Scheme:
     """AWQ, GPTQ and AutoRound. GPTQ's `dynamic` leaves out the modules whose pattern starts with "-:"."""
     linear = grouped(keys.size("bits", "w_bit"), max(0, keys.size("group_size", "q_group_size", low=-1)), True)
     patterns = list(keys.section("dynamic").values)
@@ -84,7 +84,7 @@ def _integers(keys: Keys) -> Scheme:
     return Scheme(linear, linear, Modules((f"re:{pattern.removeprefix('-:')}", None) for pattern in patterns))
 
 
-def _group_format(weights: Keys) -> Format:
+def _group_format(weights: ConfigKeys) -> Format:
     bits = weights.size("num_bits")
     group = max(0, weights.size("group_size", low=-1)) if weights.get("group_size") else 0
     if weights.get("block_structure"):
@@ -94,7 +94,7 @@ def _group_format(weights: Keys) -> Format:
     return grouped(bits, group, zero_point=weights.get("symmetric") is False)
 
 
-def _compressed_tensors(keys: Keys) -> Scheme:
+def _compressed_tensors(keys: ConfigKeys) -> Scheme:
     groups = keys.section("config_groups")
     if not groups.values or keys.section("sparsity_config").get("format") not in (None, "dense"):
         raise _unknown("format", keys.get("format"))
@@ -110,8 +110,8 @@ def _compressed_tensors(keys: Keys) -> Scheme:
     return Scheme(linear, linear, Modules(listed))
 
 
-def _modelopt(keys: Keys) -> Scheme:
-    def form(entry: Keys) -> Format:
+def _modelopt(keys: ConfigKeys) -> Scheme:
+    def form(entry: ConfigKeys) -> Format:
         algorithm = str(entry.get("quant_algo"))
         if algorithm not in _MODELOPT:
             raise _unknown("quant_algo", algorithm)
@@ -123,8 +123,8 @@ def _modelopt(keys: Keys) -> Scheme:
     return Scheme(form(keys), form(keys))
 
 
-def _quark(keys: Keys) -> Scheme:
-    def form(entry: Keys) -> Format:
+def _quark(keys: ConfigKeys) -> Scheme:
+    def form(entry: ConfigKeys) -> Format:
         dtype = str(entry.section("weight").get("dtype"))
         if dtype not in _QUARK:
             raise _unknown("Quark's dtype", dtype)
@@ -135,14 +135,14 @@ def _quark(keys: Keys) -> Scheme:
     return Scheme(linear, linear, Modules((name, form(layers.section(name))) for name in layers.values))
 
 
-def _bitsandbytes(keys: Keys) -> Scheme:
+def _bitsandbytes(keys: ConfigKeys) -> Scheme:
     linear = INT8
     if keys.flag("load_in_4bit"):
         linear = Format(4, 1 if keys.flag("bnb_4bit_use_double_quant") else 4, 1, 64)
     return Scheme(linear, linear)
 
 
-def _modelslim(keys: Keys) -> Scheme:
+def _modelslim(keys: ConfigKeys) -> Scheme:
     """vllm-ascend's description gives each weight a type, such as FLOAT, W8A8_DYNAMIC or W4A4_MXFP4."""
     group = keys.size("group_size", low=0) if keys.get("group_size") else 0
 
@@ -163,7 +163,7 @@ def _modelslim(keys: Keys) -> Scheme:
     return Scheme(None, None, Modules((name, form(kind)) for name, kind in weights.items()))
 
 
-_METHODS: dict[str, Callable[[Keys], Scheme]] = {
+_METHODS: dict[str, Callable[[ConfigKeys], Scheme]] = {
     "fp8": _fp8,
     "fbgemm_fp8": lambda keys: Scheme(INT8, INT8),
     "mxfp8": lambda keys: Scheme(MXFP8, MXFP8),
@@ -193,7 +193,7 @@ def read(config: Mapping[str, Any]) -> Scheme:
         return Scheme(None, None)
     if not isinstance(given, Mapping):
         raise _unknown("the method", given)
-    keys = Keys({"expert_dtype": config.get("expert_dtype"), **given})
+    keys = ConfigKeys({"expert_dtype": config.get("expert_dtype"), **given})
     method = str(keys.get("quant_method") or ("modelopt" if keys.get("quant_algo") else "")).lower()
     if method not in _METHODS:
         raise _unknown("the method", method)

@@ -91,7 +91,8 @@ def _piece_bytes(weight: Weight, cut: Cuts, form: Format) -> int:
 def _weight_bytes(weights: Sized, weight: Weight, cut: Cuts) -> int:
     tensor = weight.tensor
     pieces = cut.pieces[tensor.role]
-    if tensor.role in _FEED_FORWARD and tensor.axis == "columns" and pieces > 1 and not weights.sketch:
+    cuts_an_mlps_width = tensor.role in _FEED_FORWARD and tensor.axis == "columns" and pieces > 1
+    if cuts_an_mlps_width and not weights.sketch:
         _check_width(weight, pieces)
     size = _piece_bytes(weight, cut, weight.format)
     if tensor.name.endswith("kv_b_proj") and weight.format != weights.plain:  # Decode keeps a dequantised copy.

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 import attrs
 
 from eeplan.weights._attention import Attention, latent_attention, shared_index_attention
-from eeplan.weights._keys import Keys
+from eeplan.weights._keys import ConfigKeys
 from eeplan.weights._tensor import Tensor, column_parallel, row_parallel, vectors
 
 _IS_LINEAR = {"linear_attention": True, "full_attention": False, "indexed_attention": False}
 
 
-def _is_linear(keys: Keys, layer: int) -> bool:
+def _is_linear(keys: ConfigKeys, layer: int) -> bool:
     """Kimi's published config counts layers from 1. A draft layer is attention."""
     if layer >= keys.layers:
         return False
@@ -29,7 +29,7 @@ class DeltaNetOrAttention:
     fused: bool = False
     indexed: bool = False
 
-    def __call__(self, keys: Keys, layer: int) -> Iterator[Tensor]:
+    def __call__(self, keys: ConfigKeys, layer: int) -> Iterator[Tensor]:
         if _is_linear(keys, layer):
             yield from self._delta_net(keys)
             return
@@ -38,7 +38,7 @@ class DeltaNetOrAttention:
             heads = keys.size("indexer_n_heads") + keys.size("indexer_kv_heads")
             yield Tensor("self_attn.indexer.index_qk_proj", heads * keys.size("indexer_head_dim"), keys.hidden)
 
-    def _delta_net(self, keys: Keys) -> Iterator[Tensor]:
+    def _delta_net(self, keys: ConfigKeys) -> Iterator[Tensor]:
         heads = keys.size("linear_num_value_heads")
         size = keys.size("linear_value_head_dim")
         qkv = 2 * keys.size("linear_num_key_heads") * keys.size("linear_key_head_dim") + heads * size
@@ -53,11 +53,11 @@ class DeltaNetOrAttention:
         yield vectors(2 * heads + size)
 
 
-def kimi_delta_or_latent(keys: Keys, layer: int) -> Iterator[Tensor]:
+def kimi_delta_or_latent(keys: ConfigKeys, layer: int) -> Iterator[Tensor]:
     return _delta_attention(keys) if _is_linear(keys, layer) else latent_attention(keys, layer)
 
 
-def kimi_gated(keys: Keys, layer: int) -> Iterator[Tensor]:
+def kimi_gated(keys: ConfigKeys, layer: int) -> Iterator[Tensor]:
     """Kimi K3's: both blocks have a full gate on their output."""
     if _is_linear(keys, layer):
         has_gate = keys.section("linear_attn_config").flag("use_full_rank_gate")
@@ -68,7 +68,7 @@ def kimi_gated(keys: Keys, layer: int) -> Iterator[Tensor]:
         yield column_parallel("self_attn.g_proj", keys.heads * keys.size("v_head_dim"), keys.hidden)
 
 
-def kimi_delta_or_indexed(keys: Keys, layer: int) -> Iterator[Tensor]:
+def kimi_delta_or_indexed(keys: ConfigKeys, layer: int) -> Iterator[Tensor]:
     """GLM5-Next's. Its indexer pools keys through a gate."""
     if _is_linear(keys, layer):
         yield from _delta_attention(keys)
@@ -79,7 +79,7 @@ def kimi_delta_or_indexed(keys: Keys, layer: int) -> Iterator[Tensor]:
             yield vectors(tensor.parameters)
 
 
-def _delta_attention(keys: Keys, full_gate: bool = False) -> Iterator[Tensor]:
+def _delta_attention(keys: ConfigKeys, full_gate: bool = False) -> Iterator[Tensor]:
     """Kimi's. The published config has a section for it."""
     flat = {
         "num_heads": keys.get("linear_num_heads"),
@@ -101,7 +101,7 @@ def _delta_attention(keys: Keys, full_gate: bool = False) -> Iterator[Tensor]:
     yield vectors(heads * size * (3 * linear.size("short_conv_kernel_size") + 1) + heads + size)
 
 
-def mamba2(keys: Keys, layer: int) -> Iterator[Tensor]:
+def mamba2(keys: ConfigKeys, layer: int) -> Iterator[Tensor]:
     """Nemotron-H's. Ranks beyond the number of groups hold copies of B and C."""
     heads = keys.size("mamba_num_heads")
     inner = heads * keys.size("mamba_head_dim")

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from eeplan.weights._keys import Keys, unknown_size
+from eeplan.weights._keys import ConfigKeys, unknown_size
 
 
 class Wrapper(NamedTuple):
@@ -15,7 +15,7 @@ class Wrapper(NamedTuple):
     """
 
     text: str
-    tower: Callable[[Keys, int], int]
+    tower: Callable[[ConfigKeys, int], int]
     tied: bool | None = False
     text_alias: str = ""
 
@@ -29,7 +29,7 @@ def _block(hidden: int, width: int) -> int:
     return 4 * _linear(hidden, hidden) + _linear(hidden, width) + _linear(width, hidden) + 4 * hidden
 
 
-def _qwen_ends(vision: Keys, hidden: int, outputs: int, mergers: int = 1) -> int:
+def _qwen_ends(vision: ConfigKeys, hidden: int, outputs: int, mergers: int = 1) -> int:
     """The patch embedding, and the MLPs that merge patches into tokens."""
     patch = vision.size("in_channels") * vision.size("temporal_patch_size") * vision.size("patch_size") ** 2
     merged = hidden * vision.size("spatial_merge_size") ** 2
@@ -39,40 +39,40 @@ def _qwen_ends(vision: Keys, hidden: int, outputs: int, mergers: int = 1) -> int
 _QWEN = {"in_channels": 3, "temporal_patch_size": 2, "spatial_merge_size": 2}
 
 
-def _qwen2(keys: Keys, text: int) -> int:
+def _qwen2(keys: ConfigKeys, text: int) -> int:
     vision = keys.section("vision_config", {**_QWEN, "embed_dim": 1280, "mlp_ratio": 4, "depth": 32, "patch_size": 14})
     hidden = vision.size("embed_dim")
     blocks = vision.size("depth") * _block(hidden, hidden * vision.size("mlp_ratio"))
     return blocks + _qwen_ends(vision, hidden, vision.hidden)
 
 
-def _qwen2_5(keys: Keys, text: int) -> int:
+def _qwen2_5(keys: ConfigKeys, text: int) -> int:
     vision = keys.section("vision_config", _QWEN)
     width = vision.size("intermediate_size")
     block = _block(vision.hidden, width) + _linear(vision.hidden, width) - 2 * vision.hidden  # gated, with RMS norms
     return vision.size("depth") * block + _qwen_ends(vision, vision.hidden, vision.size("out_hidden_size"))
 
 
-def _qwen3_5(keys: Keys, text: int, mergers: int = 1) -> int:
+def _qwen3_5(keys: ConfigKeys, text: int, mergers: int = 1) -> int:
     vision = keys.section("vision_config", _QWEN)
     blocks = vision.size("depth") * _block(vision.hidden, vision.size("intermediate_size"))
     positions = vision.size("num_position_embeddings") * vision.hidden
     return blocks + positions + _qwen_ends(vision, vision.hidden, vision.size("out_hidden_size"), mergers)
 
 
-def _qwen3(keys: Keys, text: int) -> int:
+def _qwen3(keys: ConfigKeys, text: int) -> int:
     vision = keys.section("vision_config", {"deepstack_visual_indexes": [8, 16, 24]})
     return _qwen3_5(keys, text, mergers=1 + len(vision.numbers("deepstack_visual_indexes")))
 
 
-def _vit(vision: Keys) -> int:
+def _vit(vision: ConfigKeys) -> int:
     patch = vision.size("patch_size")
     positions = (vision.size("image_size") // patch) ** 2
     blocks = vision.layers * _block(vision.hidden, vision.size("intermediate_size"))
     return blocks + (vision.size("num_channels") * patch**2 + positions) * vision.hidden
 
 
-def _llama4(keys: Keys, text: int) -> int:
+def _llama4(keys: ConfigKeys, text: int) -> int:
     sizes = {"hidden_size": 768, "num_hidden_layers": 34, "intermediate_size": 5632, "vision_output_dim": 7680}
     image = {"image_size": 448, "patch_size": 14, "num_channels": 3}
     vision = keys.section("vision_config", sizes | image | {"projector_input_dim": 4096, "projector_output_dim": 4096})
@@ -81,13 +81,13 @@ def _llama4(keys: Keys, text: int) -> int:
     return _vit(vision) + adapter + vision.size("vision_output_dim") * text
 
 
-def _gemma3(keys: Keys, text: int) -> int:
+def _gemma3(keys: ConfigKeys, text: int) -> int:
     vision = keys.section("vision_config", {"num_channels": 3, "vision_use_head": True})
     pooling = _block(vision.hidden, vision.size("intermediate_size")) if vision.flag("vision_use_head") else 0
     return _vit(vision) + pooling + vision.hidden * text
 
 
-def _gemma4(keys: Keys, text: int) -> int:
+def _gemma4(keys: ConfigKeys, text: int) -> int:
     if keys.get("audio_config") is not None:
         raise unknown_size("the weights of an audio tower cannot be counted")
     if keys.get("vision_config") is None:
@@ -99,7 +99,7 @@ def _gemma4(keys: Keys, text: int) -> int:
     return (blocks + ends) * vision.hidden
 
 
-def _mistral3(keys: Keys, text: int) -> int:
+def _mistral3(keys: ConfigKeys, text: int) -> int:
     vision = keys.section("vision_config", {"num_channels": 3})
     blocks = vision.layers * (4 * vision.hidden + 3 * vision.size("intermediate_size") + 2)
     patch = vision.size("num_channels") * vision.size("patch_size") ** 2
@@ -107,7 +107,7 @@ def _mistral3(keys: Keys, text: int) -> int:
     return (blocks + patch + merger + text) * vision.hidden + text * text
 
 
-def _kimi(keys: Keys, text: int) -> int:
+def _kimi(keys: ConfigKeys, text: int) -> int:
     """The published config and transformers spell the keys differently."""
     vision = keys.section("vision_config")
     hidden = vision.size("hidden_size", "vt_hidden_size")
@@ -120,7 +120,7 @@ def _kimi(keys: Keys, text: int) -> int:
     return vision.size("num_hidden_layers", "vt_num_hidden_layers") * block + ends
 
 
-def _minimax(keys: Keys, text: int) -> int:
+def _minimax(keys: ConfigKeys, text: int) -> int:
     vision = keys.section("vision_config", {"num_channels": 3, "temporal_patch_size": 2, "spatial_merge_size": 2})
     patch = vision.size("num_channels") * vision.size("temporal_patch_size") * vision.size("patch_size") ** 2
     blocks = vision.layers * _block(vision.hidden, vision.size("intermediate_size"))
@@ -129,7 +129,7 @@ def _minimax(keys: Keys, text: int) -> int:
     return blocks + patch * vision.hidden + projector
 
 
-def _glm5(keys: Keys, text: int) -> int:
+def _glm5(keys: ConfigKeys, text: int) -> int:
     vision = keys.section("vision_config", _QWEN)
     patch = vision.size("in_channels") * vision.size("temporal_patch_size") * vision.size("patch_size") ** 2
     blocks = vision.size("depth") * (4 * vision.hidden + 3 * vision.size("intermediate_size"))

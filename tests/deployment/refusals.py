@@ -166,7 +166,7 @@ _VLLM = [
     (NIXL, GQA, "", "--disable-hybrid-kv-cache-manager", "or on neither"),
     (MOONCAKE, WIDE, "-tp 16", "-tp 24", "one tp to divide"),
     (MOONCAKE, GQA, f"--enable-sleep-mode {EXTRA}.mooncake_protocol tcp", "", "RDMA for sleep"),
-    (OWN["connector"], MAMBA_1, "-tp 2", "", "other than Mamba 2's"),
+    (OWN["connector"], MAMBA_1, "-tp 2", "", "such as Mamba 1's"),
     *((NIXL, GQA, "", *case) for case in [
         (f"{KV}.kv_role null", "a kv_role"),
         (f"-dp 2 {RANK} 2", "a rank below --data-parallel-size"),
@@ -204,6 +204,8 @@ _VLLM = [
 
 _SGLANG = [
     (GQA, "--page-size 64", "", "equal page sizes"),
+    (WINDOWS, "EEPLAN=kv --page-size 16", "EEPLAN=kv --page-size 64", "for a sliding window"),
+    (SPARSE, "EEPLAN=kv --page-size 64", "EEPLAN=kv --page-size 32", "that move whole"),
     (WIDE, "--tp 16", "--tp 24", "floor division"),
     (GQA, "--kv-cache-dtype mxfp8", "--kv-cache-dtype mxfp8 --tp 2", "block scales", OLD),
     (GQA, "--kv-cache-dtype nvfp4", "--kv-cache-dtype nvfp4 --tp 2", "block scales"),

@@ -90,6 +90,9 @@ def test_a_multi_connector_is_read_as_its_transfer_connector():
 def test_only_exported_variables_reach_the_server():
     assert not said("VLLM_PP_LAYER_PARTITION=1,1\nvllm serve m -pp 2")
     assert "adds up to 2" in only("export VLLM_PP_LAYER_PARTITION=1,1\nvllm serve m -pp 2")
+    for wrapper in ("sudo", "env -i", "env -u VLLM_PP_LAYER_PARTITION"):
+        assert not said(f"export VLLM_PP_LAYER_PARTITION=1,1\n{wrapper} vllm serve m -pp 2")
+    assert said("export VLLM_PP_LAYER_PARTITION=1,1\nsudo -E env A=1 vllm serve m -pp 2")
     assert not said("VLLM_PP_LAYER_PARTITION=1,1 true\nvllm serve m -pp 2")
     assert not said("export VLLM_PP_LAYER_PARTITION=1,1\nunset VLLM_PP_LAYER_PARTITION\nvllm serve m -pp 2")
 
@@ -104,6 +107,7 @@ def test_only_exported_variables_reach_the_server():
         ("", "$(nproc)", "$(nproc)"),
         ("", "$((N * 2))", "$((N * 2))"),
         ("TP=$2\n", "$TP", "$2"),
+        ("declare -A T=([a]=4); TP=${T[a]}\n", "$TP", "--set TP=VALUE"),
         ("if grep -q a b; then TP=3; else TP=4; fi\n", "$TP", "set under a condition"),
         ("TP=3\n[ -f x ] && { TP=4; }\n", "$TP", "set under a condition"),
         ("TP=3\ncase $1 in a) TP=4;; esac\n", "$TP", "set under a condition"),
@@ -192,6 +196,7 @@ def test_a_lost_backslash_is_one_error(break_):
         ('--kv-transfer-config {"kv_role":"kv_both"}', "single quotes"),
         ("--kv-transfer-config []", "not an object"),
         ("--kv-transfer-config.kv_role producer", "one of kv_producer"),
+        ("--kv-transfer-config.kv_role KV_BOTH", "one of kv_producer"),
     ],
 )
 def test_a_value_that_cannot_be_read_is_an_error(flags, words):

@@ -7,11 +7,13 @@ import pytest
 
 from eeexec.frameworks import TESTED_WITH
 from eeplan import Model, deployment
+from eeplan.deployment._arguments import _table
 from eeplan.deployment._flags import OPTIONS
 from eeplan.deployment._models import with_model
 from eeplan.deployment._refusals import broken
 from eeplan.deployment._releases import RELEASES, REMOVED
 from eeplan.deployment._rules import RULES
+from eeplan.deployment._slips import meant_flag
 from tests import peers
 from tests.deployment.refusals import CASES, GQA, MLA, OWN, STATE
 from tests.deployment.scripts import NIXL, PULL, only, pair, report, said
@@ -20,7 +22,7 @@ VLLM_UNDER_ASCEND = {"0.23.0": "0.23.0", "0.35.0rc1": "0.35.0"}
 
 
 def source(framework, file, release=None):
-    if file.startswith("eeexec/"):
+    if file.startswith(("eeexec/", "eeplan/")):
         return (Path(__file__).parents[2] / file).read_text()
     if framework == "vllm-ascend" and file.startswith("vllm/"):
         return source("vllm", file, VLLM_UNDER_ASCEND[release])
@@ -189,3 +191,31 @@ def test_a_connector_of_another_module_is_not_judged():
     text = pair("", "-pp 2", kv_connector_module_path="mine")
     assert not said(text)
     assert "what mine.NixlConnector refuses, and its ports, are not checked" in said(text, severity="note")
+
+
+def real_flags(framework, release):
+    """Those that are written out, and those that are made from a dataclass's fields."""
+    root = peers.wheel(framework, release) / framework
+    if framework == "vllm":
+        files = [
+            root / "engine/arg_utils.py",
+            root / "entrypoints/cli/serve.py",
+            *root.glob("entrypoints/*/cli_args.py"),
+        ]
+    else:
+        files = [root / "srt/server_args.py", *root.glob("srt/arg_groups/fields/*.py")]
+    text = "\n".join(file.read_text() for file in files)
+    fields = re.findall(r"^    ([a-z]\w+): ", text, re.MULTILINE)
+    return {*re.findall(r'"(--?[a-z][\w-]*)"', text), *(f"--{field.replace('_', '-')}" for field in fields)}
+
+
+@pytest.mark.parametrize("framework", ["vllm", "sglang"])
+def test_our_flags_are_real_and_no_real_one_is_taken_for_another(framework):
+    real = set().union(*(real_flags(framework, release) for release in RELEASES[framework]))
+    spellings = [spelling for option in OPTIONS[framework].values() for spelling in option.spellings.split()]
+    ours = {spelling.partition(".")[0] for spelling in spellings if spelling.startswith("-")}
+    assert ours - real <= {"--num-redundant-experts"}  # Older releases had it.
+    assert {flag: meant for flag in real - ours if (meant := meant_flag(framework, flag))} == {}
+    assert {
+        flag for flag in real - ours if flag.startswith("--") and _table(framework, False).canonical(flag) in ours
+    } == set()

@@ -31,7 +31,8 @@ class Container(NamedTuple):
 
 def _spliced(text: str, references: re.Pattern[str], meaning: Callable[[re.Match[str]], str | None]) -> str:
     """`text` as one shell word, in which each reference that has a `meaning` is an expansion."""
-    word, done = "", 0
+    word = ""
+    done = 0
     for found in references.finditer(text):
         if (expansion := "'$'" if found[0] == "$$" else meaning(found)) is not None:
             word += shlex.quote(text[done : found.start()]) + expansion
@@ -39,7 +40,7 @@ def _spliced(text: str, references: re.Pattern[str], meaning: Callable[[re.Match
     return word + shlex.quote(text[done:])
 
 
-def _kubernetes_word(text: str, names: Collection[str], *, is_script: bool = False) -> str:
+def kubernetes_word(text: str, names: Collection[str], *, is_script: bool = False) -> str:
     """Kubernetes fills in `$(NAME)`; an operator may add variables. `${NAME}` is for a shell or for `envsubst`."""
 
     def meaning(found: re.Match[str]) -> str | None:
@@ -85,7 +86,7 @@ def kubernetes_environment(owner: Mapping[Any, Any], config_maps: Mapping[str, A
             reference = at(entry, "valueFrom", "configMapKeyRef")
             value = entry.get("value", at(config_maps, text_of(at(reference, "name")), text_of(at(reference, "key"))))
             is_open = value is None and "valueFrom" in entry
-            environment[name] = f'"${name}"' if is_open else _kubernetes_word(text_of(value), environment)
+            environment[name] = f'"${name}"' if is_open else kubernetes_word(text_of(value), environment)
     return environment
 
 
@@ -99,7 +100,7 @@ def kubernetes(
     script = _script_at(words)
     if script is not None and words[script + 1 :] and " " not in words[script]:  # Dynamo's operator joins them.
         words[script:] = [" ".join(words[script:])]
-    text = " ".join(_kubernetes_word(word, environment, is_script=n == script) for n, word in enumerate(words))
+    text = " ".join(kubernetes_word(word, environment, is_script=n == script) for n, word in enumerate(words))
     sources = [text_of(at(source, "configMapRef", "name")) for source in listed(container.get("envFrom"))]
     is_unread = any(name and name not in config_maps for name in sources)
     return Container(text, _line(given), exports(environment), is_unread)
@@ -117,7 +118,7 @@ def from_chart(container: Mapping[Any, Any], side: Mapping[Any, Any], values: ob
     if container["modelCommand"] == "custom":
         return made
     uri = text_of(at(values, "modelArtifacts", "uri"))
-    model = at(values, "modelArtifacts", "name") if "{{" in uri or not uri else uri.partition("://")[2]
+    model = at(values, "modelArtifacts", "name") if "{{" in uri or not uri else uri.split("://", 1)[-1]
     flags = [word for key, size in sizes.items() if size != 1 for word in (_CHART_SIZES[key], size)]
     return made | {"command": ["vllm", "serve"], "args": [text_of(model), *flags, *listed(container.get("args"))]}
 

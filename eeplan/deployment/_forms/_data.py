@@ -34,7 +34,9 @@ def mapping(value: object) -> Mapping[Any, Any]:
 
 
 def listed(value: object) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]
 
 
 def at(value: object, *keys: str) -> Any:
@@ -56,9 +58,9 @@ def flags_of(config: Mapping[Any, Any], program: str) -> list[str]:
         flag = str(key).replace("_", "-") if "." not in str(key) else str(key)
         if value is True:
             words.append(f"--{flag}")
-        elif value is False:
-            words += [f"--no-{flag}"] * (program == "vllm")
-        elif value is not None and value != []:
+        elif value is False and program == "vllm":
+            words.append(f"--no-{flag}")
+        elif value is not False and listed(value):
             words += [f"--{flag}", *map(text_of, listed(value))]
     return words
 

@@ -5,13 +5,14 @@ that names the template decides, then a template of that name in the line's fold
 that its comment names, or whose sizes it has, or that is left; and the lines of a side go to its templates in order.
 """
 
+import itertools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from eeplan.deployment._arguments import Arguments
 from eeplan.deployment._finding import Finding, placed, unresolved
-from eeplan.deployment._gaps import UNKNOWN, brief, from_outside
+from eeplan.deployment._gaps import UNKNOWN, brief, from_outside, with_gaps
 from eeplan.deployment._launch import MAX_SERVERS, SIDES, Launch, Script, file_name, folder_name
 
 TEMPLATE = "run_dp_template.sh"
@@ -45,6 +46,14 @@ class Line(NamedTuple):
     def where(self) -> str:
         return f"{brief(self.launch.file)}:{self.launch.line}"
 
+    @property
+    def leader(self) -> str:
+        return self.values["dp-address"]
+
+    @property
+    def sizes(self) -> tuple[str, str]:
+        return self.values["dp-size"], self.values["tp-size"]
+
     def arguments(self) -> Iterator[dict[str, str]]:
         """The template's, for each rank."""
         dp, tp, local, first, port = (int(value) for name, value in self.values.items() if name not in _TEXTS)
@@ -72,6 +81,7 @@ def _line(launch: Launch) -> Line | Finding:
         message = f"the usual launcher has no --{brief(others[0])}, so this one was not followed; "
         return Finding("warning", "unresolved", line.where, message + "call the template with its arguments instead")
     for name, value in line.values.items():
+        value = with_gaps(value)
         if name not in _TEXTS and UNKNOWN in value:
             return placed(unresolved(f"--{name}", value, "so its servers were not checked"), line.where)
         if name not in _TEXTS and not re.fullmatch("-1|[0-9]{1,5}" if name == "dp-size-local" else "[0-9]{1,5}", value):
@@ -88,28 +98,26 @@ def _named(line: Line, templates: Sequence[Template]) -> Template | None:
     return None
 
 
+def _stated_side(line: Line, templates: Sequence[Template]) -> str | None:
+    """The side that its comment names, or the only one that has its sizes, or the only one there is."""
+    present = {template.side for template in templates}
+    if line.launch.hint in present:
+        return line.launch.hint
+    fitting = {template.side for template in templates if template.sizes == line.sizes}
+    return next((sides.pop() for sides in (fitting, present) if len(sides) == 1), None)
+
+
 def _sides(lines: Sequence[Line], templates: Sequence[Template]) -> list[str | None]:
-    present = list(dict.fromkeys(template.side for template in templates))
-    sides: list[str | None] = []
-    for line in lines:
-        sizes = (line.values["dp-size"], line.values["tp-size"])
-        fitting = {template.side for template in templates if template.sizes == sizes}
-        if line.launch.hint in present:
-            sides.append(line.launch.hint)
-        else:
-            sides.append(next(iter(fitting)) if len(fitting) == 1 else present[0] if len(present) == 1 else None)
-    left = [side for side in SIDES if side in present and side not in sides]
-    leaders = list(
-        dict.fromkeys(line.values["dp-address"] for line, side in zip(lines, sides, strict=True) if side is None)
-    )
-    by_leader = dict(zip(leaders, left, strict=False)) if len(leaders) == len(left) else {}
+    """A line that states no side shares its leader's. The leaders that are left take the sides that are left."""
+    stated = [_stated_side(line, templates) for line in lines]
+    by_leader = {line.leader: side for line, side in zip(lines, stated, strict=True) if side is not None}
+    leaders = [leader for leader in dict.fromkeys(line.leader for line in lines) if leader not in by_leader]
+    left = [side for side in SIDES if side not in stated and any(template.side == side for template in templates)]
     if len(left) == 1:
-        by_leader = dict.fromkeys(leaders, left[0])
-    by_leader = {line.values["dp-address"]: side for line, side in zip(lines, sides, strict=True) if side} | by_leader
-    return [
-        by_leader.get(line.values["dp-address"]) if side is None else side
-        for line, side in zip(lines, sides, strict=True)
-    ]
+        by_leader |= dict.fromkeys(leaders, left[0])
+    elif len(left) == len(leaders):
+        by_leader |= dict(zip(leaders, left, strict=True))
+    return [by_leader.get(line.leader) if side is None else side for line, side in zip(lines, stated, strict=True)]
 
 
 def _pairings(lines: Sequence[Line], templates: Sequence[Template]) -> Iterator[tuple[Line, Template | None, bool]]:
@@ -123,10 +131,29 @@ def _pairings(lines: Sequence[Line], templates: Sequence[Template]) -> Iterator[
     for side in dict.fromkeys(side for side in sides if side is not None):
         own_lines = [line for line, each in zip(lines, sides, strict=True) if each == side]
         own = [template for template in templates if template.side == side]
-        if len(own) > len(own_lines):  # Variants of one deployment share its lines.
-            yield from ((own_lines[n % len(own_lines)], template, False) for n, template in enumerate(own))
-        else:
-            yield from ((line, own[n * len(own) // len(own_lines)], False) for n, line in enumerate(own_lines))
+        for line, template in _by_sizes(own_lines, own):
+            yield line, template, False
+
+
+def _by_sizes(lines: Sequence[Line], templates: Sequence[Template]) -> Iterator[tuple[Line, Template]]:
+    """Lines and templates that state the same sizes go together, and so do those that are left."""
+    shared = [
+        sizes for sizes in dict.fromkeys(line.sizes for line in lines) if any(t.sizes == sizes for t in templates)
+    ]
+    for sizes in shared:
+        yield from _in_order(
+            [each for each in lines if each.sizes == sizes], [t for t in templates if t.sizes == sizes]
+        )
+    lines_left = [line for line in lines if line.sizes not in shared]
+    templates_left = [template for template in templates if template.sizes not in shared]
+    if lines_left or templates_left:
+        yield from _in_order(lines_left or lines, templates_left or templates)
+
+
+def _in_order(lines: Sequence[Line], templates: Sequence[Template]) -> Iterator[tuple[Line, Template]]:
+    if len(templates) > len(lines):  # Variants of one deployment share its lines.
+        return zip(itertools.cycle(lines), templates)
+    return ((line, templates[number * len(templates) // len(lines)]) for number, line in enumerate(lines))
 
 
 def _batches(
@@ -140,7 +167,9 @@ def _batches(
         on_page = [(n, t.script.line) for n, t in enumerate(templates) if t.script.file == launch.file]
         if launch.place.is_excerpt and on_page:
             start = previous[1] if previous[0] == launch.file else 0
-            shown = tuple(n for n, line in on_page if start < line < launch.line) or shown * bool(start)
+            new = tuple(n for n, line in on_page if start < line < launch.line)
+            if new or not start:
+                shown = new
         else:
             shown = ()
         by_templates.setdefault(shown or tuple(range(len(templates))), []).append(launch)

@@ -23,15 +23,17 @@ _BY_NAME = {
     "Terraform": r".*\.(tf|hcl|nomad)",
     "a systemd unit": r".*\.service",
     "an INI file": r".*\.(ini|cfg|conf)",
+    "a script for another shell": r".*\.(fish|t?csh|nu)",
     "a Windows script": r".*\.(ps1|bat)",
     "reStructuredText": r".*\.rst",
     "HTML or XML": r".*\.(html?|xml)",
-    "source code": r".*\.(go|js|jsx|ts|tsx|rs|rb|java|jsonnet)",
+    "source code": r".*\.(go|js|jsx|ts|tsx|rs|rb|java|pl|jsonnet)",
 }
 _FIRST_LINE = r"(?:[ \t]*+(?:#[^\n]*+)?\n)*+"  # after comments and blank lines
 _BY_LOOK = {
     "shell": r"\A#![^\n]*\b(ba|z|da)?sh\b",
     "Python": rf"\A#![^\n]*python|\A{_FIRST_LINE}(\"\"\"|import \w|from [\w.]+ import )",
+    "a script for another interpreter": r"\A#![^\n]*\b(perl|ruby|node|fish|t?csh|pwsh|make|just)\b",
     "Markdown": r"^[ \t]*```",
     "YAML": rf"\A{_FIRST_LINE}(---\s|(- )?[\w.-]+:(\s|\Z)|\{{\s*\")",
     "a Dockerfile": rf"\A{_FIRST_LINE}(FROM|ARG) \S",

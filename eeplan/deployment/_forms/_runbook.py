@@ -40,7 +40,8 @@ def scripts(blocks: Sequence[Block]) -> Iterator[Script]:
     for block in blocks:
         text = _PROMPT.sub("", block.text)
         if not MENTIONS_A_LAUNCH.search(text):
-            settings += [block._replace(text=text)] * bool(_ASSIGNS.search(text) and _is_shell(text))
+            if _ASSIGNS.search(text) and _is_shell(text):
+                settings.append(block._replace(text=text))
             continue
         earlier = [each for each in settings if each.file == block.file]
         distant = [each for each in earlier if block.section[: len(each.section)] != each.section]

@@ -1,10 +1,11 @@
 """vllm-ascend's refusals. Those of the vLLM under it are in `_vllm`."""
 
 from eeplan.deployment._flags import ASCEND_CONNECTORS, ASCEND_V2_CONNECTORS
+from eeplan.deployment._releases import RELEASES
 from eeplan.deployment._rules._rule import Rule, Source, block_ratio, cp, has_state, nested
 from eeplan.deployment._server import Server
 
-OLD, NEW = "0.23.0", "0.35.0rc1"
+OLD, NEW = RELEASES["vllm-ascend"]
 
 _TRANSFER = "vllm_ascend/distributed/kv_transfer"
 _P2P = f"{_TRANSFER}/kv_p2p"

@@ -26,7 +26,7 @@ class Rule:
     `tries` has values for a cure, where the usual ones would not do. A `cure` is written out if no search finds it.
 
     A rule that `may_pass` gives only a warning: it turns on a variable that could be set outside the script, or on what
-    is done with the server later.
+    is done with the server later, or published deployments break it and have run.
     """
 
     source: Source
@@ -64,7 +64,8 @@ def sure_of_blocks(p: Server, d: Server) -> bool:
     """Back ends for MLA and hybrid models pick their own block size where the flag is left out."""
     if p.is_on_npu or p.gives("block_size") == d.gives("block_size"):
         return True
-    if p.given_model is None or p.model.unmodelled or p.get("attention") or d.get("attention"):
+    picks_a_back_end = p.get("attention") or d.get("attention")
+    if p.given_model is None or p.model.unmodelled or picks_a_back_end:
         return False
     return not p.mla and not has_state(p)
 

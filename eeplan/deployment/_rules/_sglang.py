@@ -1,12 +1,15 @@
 """SGLang's refusals."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
-from eeplan.deployment._rules._rule import Rule, Source, block_ratio, nested
+from eeplan.deployment._flags import OWN_CONNECTOR
+from eeplan.deployment._releases import RELEASES
+from eeplan.deployment._rules._rule import Rule, Source, block_ratio, nested, sure_of_blocks
 from eeplan.deployment._server import Server
 
-OLD, NEW = "0.5.23", "1.0.1"
+OLD, NEW = RELEASES["sglang"]
 
 _HOOKS = "sglang/srt/arg_groups"
 _HANDSHAKE = Source("sglang", (), "sglang/srt/disaggregation/common/conn.py", replaced_by_ours=True)
@@ -14,6 +17,7 @@ _SIDE = Source("sglang", (), f"{_HOOKS}/pd_disaggregation_hook.py")
 _START = Source("sglang", None, f"{_HOOKS}/validation_hook.py")
 _PARALLEL = Source("sglang", None, f"{_HOOKS}/parallel_hook.py")
 _DEEPEP = Source("sglang", None, "sglang/srt/layers/moe/token_dispatcher/deepep.py")
+_OWN = Source("sglang", (OWN_CONNECTOR,), "eeplan/kv/rooms/_pair.py")
 
 _ENGINES = ("mooncake", "nixl")
 _SCALED_CACHES = ("mxfp8", "fp4_e2m1", "nvfp4")
@@ -25,7 +29,7 @@ def _replicas(server: Server) -> int:
 
 def _chunks_fill_pages(server: Server) -> bool:
     chunk = server["chunk"]
-    if not (chunk.isascii() and chunk.isdigit() and len(chunk) < 10) or not server.gives("block_size"):
+    if not re.fullmatch("[0-9]{1,9}", chunk) or not server.gives("block_size"):
         return True
     return server["role"] == "decode" or int(chunk) // server.attention_dp % server.block_size == 0
 
@@ -39,6 +43,12 @@ def _can_allocate_late(server: Server) -> bool:
     stages = server["pp"] == 1 or (server["role"] == "prefill" and server["connector"] != "nixl")
     features = ("switches_role", "hisparse", "staging", "decode_radix")
     return server["connector"] in _ENGINES and server["pcp"] == 1 and stages and not any(server[f] for f in features)
+
+
+def _has_whole_pages(server: Server) -> bool:
+    """Pages in a kernel's own order: DeepSeek-V4's, and those of the indexer beside a latent cache."""
+    names = {group.name for group in server.model.groups}
+    return "compressor" in names or (server.mla and "indexer" in names)
 
 
 def _grows(server: Server) -> bool:
@@ -82,6 +92,11 @@ _TRANSFERS = (
          "no sharded cache on prefill if decode has dcp", "PD decode DCP does not support a prefill with"),
     Rule(_HANDSHAKE, "prefill.dcp decode.dcp", lambda p, d: p["dcp"] in (1, d["dcp"]),
          "prefill's dcp to be 1 or decode's", "Unsupported PD DCP topology"),
+    Rule(_OWN, "decode.block_size",
+         lambda p, d: "sliding" not in p.kinds or not sure_of_blocks(p, d) or p.block_size % d.block_size == 0,
+         "prefill's page size to be a multiple of decode's for a sliding window", "cannot fill the first of decode's"),
+    Rule(_OWN, "decode.block_size", lambda p, d: not _has_whole_pages(p) or block_ratio(p, d) == 1,
+         "equal page sizes for pages that move whole", "the two servers differ in their {name}"),
 
     Rule(_SIDE, "connector", lambda s: s.role != "prefill" or s["connector"] != "fake",
          "a real back end on prefill", "Prefill server does not support 'fake' as the transfer backend"),
@@ -135,7 +150,7 @@ _EXPERTS = (
          tries=("stat",), only=NEW),
     Rule(_PARALLEL, "dispatch", lambda s: s["all_to_all"] != "none" or s["dispatch"] not in ("static", "lp"),
          "an all-to-all back end for that choice of replicas", "different physical replica per rank",
-         tries=("dynamic",)),
+         tries=("dynamic",), may_pass=True),
     Rule(_PARALLEL, "eplb_algorithm",
          lambda s: not (s["elastic"] and s["eplb"]) or s["eplb_algorithm"].startswith(("auto", "elasticity_aware")),
          "an elasticity-aware EPLB algorithm", "Elastic EP requires eplb_algorithm to be set to"),

@@ -6,10 +6,11 @@ from eeplan import _parts
 from eeplan.deployment._finding import Unknown
 from eeplan.deployment._flags import MOONCAKE_CONNECTOR, NIXL_CONNECTORS, OWN_CONNECTOR
 from eeplan.deployment._gaps import UNKNOWN
+from eeplan.deployment._releases import RELEASES
 from eeplan.deployment._rules._rule import Rule, Source, block_ratio, has_state, nested
 from eeplan.deployment._server import Server
 
-OLD, NEW = "0.33.0", "0.35.0"
+OLD, NEW = RELEASES["vllm"]
 
 _KV = "vllm/distributed/kv_transfer/kv_connector"
 _NIXL = Source("vllm", NIXL_CONNECTORS, f"{_KV}/v1/nixl/base_worker.py")
@@ -63,8 +64,10 @@ def _same_cache_layout(p: Server, d: Server) -> bool:
 
 
 def _has_opaque_state(server: Server) -> bool:
-    """Those that move head by head are the ones with key heads."""
-    return has_state(server) and all(group.name != "state_keys" for group in server.model.groups)
+    """Mamba 1's kind. A state that has key heads moves head by head, and so does a convolution alone."""
+    if not has_state(server) or any(group.name == "state_keys" for group in server.model.groups):
+        return False
+    return any(part.name == "state" for group in server.model.groups for part in group.parts)
 
 
 def _is_external(server: Server) -> bool:
@@ -198,7 +201,7 @@ _CONNECTORS = (
          "RDMA for sleep mode", "Sleep mode is only validated over RDMA"),
 
     Rule(_OWN, "decode.tp", lambda p, d: p.tp == d.tp or not _has_opaque_state(p),
-         "equal tp for a recurrent state other than Mamba 2's or a gated delta net's", "both sides need the same tp"),
+         "equal tp for a recurrent state such as Mamba 1's", "both sides need the same tp"),
 )
 
 # These hold under vllm-ascend too.

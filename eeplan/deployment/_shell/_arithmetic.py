@@ -32,24 +32,25 @@ _OPERATORS: dict[type, Any] = {
 _LARGEST = 2**53
 
 
-class Result(NamedTuple):
+class Calculated(NamedTuple):
     """`value` is None if it is not known, and so is each of the `assigned`."""
 
     value: int | None
     assigned: dict[str, int | None]
 
 
-def calculate(text: str, lookup: Callable[[str], str]) -> Result:
+def calculate(text: str, lookup: Callable[[str], str]) -> Calculated:
     found = _STATEMENT.fullmatch(text.strip())
-    if not found or _ASSIGNS.search(found["sum"] or "") or "," in text:
+    is_one_statement = found and not _ASSIGNS.search(found["sum"] or "") and "," not in text
+    if not found or not is_one_statement:
         changed = re.findall(_NAME, text) if _ASSIGNS.search(text) else []
-        return Result(None if changed else _sum(text, lookup), dict.fromkeys(changed))
+        return Calculated(None if changed else _sum(text, lookup), dict.fromkeys(changed))
     name = found["name"] or found["late"]
     if step := found["after"] or found["before"]:
         new = _sum(f"{name} {step[0]} 1", lookup)
     else:
         new = _sum(f"{name} {found['sign']} ({found['sum']})" if found["sign"] else found["sum"], lookup)
-    return Result(_sum(name, lookup) if found["after"] else new, {name: new})
+    return Calculated(_sum(name, lookup) if found["after"] else new, {name: new})
 
 
 def _sum(text: str, lookup: Callable[[str], str]) -> int | None:

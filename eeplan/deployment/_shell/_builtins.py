@@ -4,12 +4,12 @@ import re
 from collections.abc import Callable, Sequence
 
 from eeplan.deployment._gaps import UNKNOWN, Gap, from_outside, gaps
-from eeplan.deployment._shell._state import ARGUMENTS, EXPORTS_ALL, OUTSIDE, SHIFTED, UNSET, State, Variable
-from eeplan.deployment._shell._tree import Assignment, Text
+from eeplan.deployment._shell._state import ARGUMENTS, EXPORTS_ALL, OUTSIDE, SHIFTED, UNSET, Outcome, State, Variable
+from eeplan.deployment._shell._tree import ALL_ARGUMENTS, Assignment, Input, Text
 from eeplan.deployment._shell._words import Words
 
 NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
-ASSIGNMENT = re.compile(rf"({NAME.pattern})(\+?)=(.*)", re.DOTALL)
+ASSIGNMENT = re.compile(rf"(?P<name>{NAME.pattern})(?P<plus>\+?)=(?P<value>.*)", re.DOTALL)
 
 _READ_OPTIONS_WITH_VALUES = "adinNptu"
 
@@ -30,7 +30,8 @@ def declare(command: str, arguments: Sequence[str | Assignment], words: Words, c
         if isinstance(word, Assignment):
             assignments.append((word.name, _expanded(word, words)))
         elif found := ASSIGNMENT.fullmatch(word):
-            assignments.append((found[1], Assignment(found[1], None, bool(found[2]), (Text(found[3], True),))))
+            value = (Text(found["value"], True),)
+            assignments.append((found["name"], Assignment(found["name"], None, bool(found["plus"]), value)))
         elif NAME.fullmatch(word):
             assignments.append((word, None))
         elif UNKNOWN in word:
@@ -132,18 +133,38 @@ def _forget(words: Sequence[str], state: State, command: str) -> State:
     return state.forget([found[0] for found in map(NAME.match, words) if found], f"set by `{command}`")
 
 
-def getopts(arguments: Sequence[str], state: State) -> State:
-    return _forget([*arguments[1:2], "OPTARG", "OPTIND"], state, "getopts")
+def _let(arguments: Sequence[str], state: State) -> State:
+    text = " ".join(arguments)
+    return _forget([text] if UNKNOWN in text else NAME.findall(text), state, "let")
 
 
-def read(arguments: Sequence[str], state: State, text: str | None, separators: str | None) -> State:
+def _trap(arguments: Sequence[str], state: State) -> State:
+    """What its command assigns may change at any time, unless it runs only at the end."""
+    if set(arguments[1:]) & {"DEBUG", "ERR", "RETURN"}:
+        for name in re.findall(rf"({NAME.pattern})\+?=", arguments[0]):
+            state = _unfollowed(state, name, "set by a `trap`")
+    return state
+
+
+def getopts(arguments: Sequence[str], words: Words) -> Outcome:
+    """Followed only where there is nothing for it to read."""
+    if words.arguments(ALL_ARGUMENTS) or arguments[2:]:
+        return Outcome.of(_forget([*arguments[1:2], "OPTARG", "OPTIND"], words.state, "getopts"), None)
+    return Outcome(None, _forget(arguments[1:2], words.state.assign("OPTIND", ["1"]), "getopts"))
+
+
+def read(arguments: Sequence[str], expander: Words, source: Input | None) -> State:
     """Follows two idioms with `-r`: `-d ''` for a whole here-document, and `-a` for a list in a string."""
+    text = expander.text(source.text) if source else None
+    state = expander.state
+    separators = next(iter(state.get("IFS").items or ()), None)
     options: dict[str, str] = {}
     words = list(arguments)
     while words and words[0].startswith("-"):
         for letter in words.pop(0)[1:]:
             options[letter] = words.pop(0) if letter in _READ_OPTIONS_WITH_VALUES and words else ""
-    if text is not None and options == {"r": "", "d": ""} and len(words) == 1 and separators in (None, ""):
+    reads_it_whole = options == {"r": "", "d": ""} and len(words) == 1
+    if text is not None and reads_it_whole and separators in (None, ""):
         return state.assign(words[0], [text.strip(" \t\n") if separators is None else text])
     if text is not None and set(options) == {"r", "a"} and separators in (None, " ", ",", ":", ";"):
         line = text.partition("\n")[0]
@@ -166,6 +187,8 @@ def script_arguments(given: Sequence[str | None]) -> dict[str, Variable]:
 SETTERS: dict[str, Callable[[Sequence[str], State], State]] = {
     "unset": _unset,
     "shift": _shift,
+    "let": _let,
+    "trap": _trap,
     "set": _set,
     "printf": _printf,
     "mapfile": _mapfile,

@@ -9,27 +9,27 @@ from eeplan.deployment._finding import Finding, placed, unresolved
 from eeplan.deployment._gaps import MARK, UNKNOWN, brief, only_gap
 from eeplan.deployment._launch import (
     DP_LAUNCHER,
-    MAX_SERVERS,
     MENTIONS_A_LAUNCH,
     Launch,
     Program,
     Script,
+    check_count,
     file_name,
     find_program,
     side_named_in,
 )
 from eeplan.deployment._shell import _builtins
-from eeplan.deployment._shell._conditions import Conditions
-from eeplan.deployment._shell._flow import Flow, Jump
+from eeplan.deployment._shell._conditions import Tester
+from eeplan.deployment._shell._flow import ControlFlow, Jump
 from eeplan.deployment._shell._outside import Files, Outside, beside
 from eeplan.deployment._shell._parser import DECLARES, parse
 from eeplan.deployment._shell._state import ARGUMENTS, SHIFTED, UNSET, Defined, Outcome, State, Variable
-from eeplan.deployment._shell._tree import ALL_ARGUMENTS, Assignment, Body, Simple, Substitution, Text, plain
+from eeplan.deployment._shell._tree import Assignment, Body, Simple, Substitution, plain
 from eeplan.deployment._shell._words import Words
 from eeplan.deployment._shell._wrappers import SHELLS, TAKE_A_SCRIPT, TYPE_A_COMMAND, Command, unwrap
 from eeplan.errors import PlanError
 
-_ONLY_TALKS = ("echo", "cat", "tee", "logger", "grep", "pgrep", "pkill", "killall", "which", "type", "trap", "alias")
+_ONLY_TALKS = ("echo", "cat", "tee", "logger", "grep", "pgrep", "pkill", "killall", "which", "type", "alias")
 _PASSES_ON = ("sudo", "nohup", "env", "setsid", "xargs", "docker", "podman", "tmux")
 _STOPS_SERVERS = re.compile(r"kill|stop|clean_?up|tear_?down|shutdown|scancel|^wait$")
 # What sets up a toolkit or an interpreter, and leaves a launch's own variables alone.
@@ -40,7 +40,7 @@ _PLAIN = dict(zip("\u2018\u2019\u201c\u201d\u2013\u2014\u2212", ("'", "'", '"', 
 _parsed = functools.lru_cache(maxsize=64)(parse)
 
 
-class Shell(Flow):
+class Shell(ControlFlow):
     """One reading of a script. `may_call_anything` once it has run a command whose name is not known."""
 
     def __init__(self, script: Script, outside: Outside, files: Files) -> None:
@@ -72,7 +72,8 @@ class Shell(Flow):
         count = next((n for n, word in enumerate(command.words) if not isinstance(word, Assignment)), None)
         prefix = [word for word in command.words[:count] if isinstance(word, Assignment)]
         rest = command.words[len(prefix) :]
-        follows_launch, self._follows_launch = self._follows_launch, False
+        follows_launch = self._follows_launch
+        self._follows_launch = False
         if rest and (name := plain(rest[0])) in DECLARES:
             self._refuse_typography(command, ["="])
             given = [new for w in rest[1:] for new in ([w] if isinstance(w, Assignment) else words.arguments(w))]
@@ -125,7 +126,8 @@ class Shell(Flow):
         if name in state.functions:
             return Outcome.any_of([self.call(each, rest, state) for each in state.functions[name]])
         if name in ("command", "builtin") and rest and not rest[0].startswith("-"):
-            name, *rest = arguments = rest
+            arguments = rest
+            name, *rest = arguments
         if (outcome := self._builtin(name, rest, command, words)) is not None:
             return outcome
         if name == "exec" and rest:
@@ -145,22 +147,14 @@ class Shell(Flow):
                 self.hint = side_named_in(" ".join(rest)) or self.hint
                 return Outcome(state)
             case "[" | "test":
-                conditions = Conditions(words)
+                conditions = Tester(words)
                 return Outcome.of(state, conditions.command(rest[:-1] if name == "[" else rest), conditions.doubt)
             case "exit" | "return" | "break" | "continue":
                 return self._jump(name, "".join(rest[:1]), state)
-            case "let":
-                for expression in rest:
-                    words.number((Text(expression, True),))
-                return Outcome.of(words.state, None)
             case "getopts":
-                if words.arguments(ALL_ARGUMENTS) or rest[2:]:
-                    return Outcome.of(_builtins.getopts(rest, state), None)
-                return Outcome(None, state.assign("OPTIND", ["1"]).forget(rest[1:2], "set by `getopts`"))
+                return _builtins.getopts(rest, words)
             case "read":
-                text = words.text(command.input.text) if command.input else None
-                separators = state.get("IFS").items
-                return Outcome.of(_builtins.read(rest, state, text, separators[0] if separators else None), None)
+                return Outcome.of(_builtins.read(rest, words, command.input), None)
             case "eval":
                 return self._eval(" ".join(rest), command.line, state)
             case "source" | "." if rest:
@@ -168,7 +162,7 @@ class Shell(Flow):
             case _ if name in DECLARES:
                 return Outcome(_builtins.declare(name, rest, words, self._calls))
             case _ if name in _builtins.SETTERS:
-                return Outcome.of(_builtins.SETTERS[name](rest, state), None if name == "shift" else True)
+                return Outcome.of(_builtins.SETTERS[name](rest, state), None if name in ("shift", "let") else True)
         return None
 
     def _jump(self, kind: str, argument: str, state: State) -> Outcome:
@@ -252,7 +246,8 @@ class Shell(Flow):
         given = {name: value for name, value in self.outside.given.items() if not name.isdigit()}
         values = {name: value for name, value in given.items() if state.get(name).items is None}
         for name, variable in state.variables.items():
-            if variable.items and not variable.is_array and " " not in name and (variable.is_exported or name in given):
+            is_text = not variable.is_array and " " not in name
+            if variable.items and is_text and (variable.is_exported or name in given):
                 values[name] = given.get(name, variable.items[0]) if UNKNOWN in variable.items[0] else variable.items[0]
         return values
 
@@ -262,7 +257,8 @@ class Shell(Flow):
         document = None if simple.input is None else Script(self.file, words.text(simple.input.text), simple.input.line)
         if document and names[0] in ("cat", "tee"):
             self.written[file_name(words.text(simple.output) if names[0] == "cat" else arguments[-1])] = document
-        if "-0" not in arguments and any(_STOPS_SERVERS.search(name) for name in names[: 1 + (names[0] in _PASSES_ON)]):
+        programs = names[:2] if names[0] in _PASSES_ON else names[:1]
+        if "-0" not in arguments and any(map(_STOPS_SERVERS.search, programs)):
             state = state._replace(started=frozenset())
         if re.search(r"\bray start\b|multi-node-serving|run_cluster", " ".join(arguments)):
             self.place = self.place._replace(has_scheduler=True)
@@ -296,10 +292,12 @@ class Shell(Flow):
         for at, word in enumerate(words):
             is_first = all(_builtins.ASSIGNMENT.match(w) or w in _PASSES_ON for w in words[:at])
             is_typed = types and MENTIONS_A_LAUNCH.search(word)
-            if takes_a_script and " " in word and (is_typed or re.fullmatch("-[a-z]*c[a-z]*|--wrap", words[at - 1])):
+            is_a_command_line = is_typed or re.fullmatch("-[a-z]*c[a-z]*|--wrap", words[at - 1])
+            may_be_a_file = (takes_a_script or is_first) and " " not in word
+            if takes_a_script and " " in word and is_a_command_line:
                 body = self._inner(word, line)
                 return None if body is None else (Script(self.file, word), body, words[at + 2 :])
-            if (takes_a_script or is_first) and " " not in word and (script := self._find(word)):
+            if may_be_a_file and (script := self._find(word)):
                 return script, self.parsed(script), words[at + 1 :]
             if takes_a_script and (gap := only_gap(word)) and gap.is_launch:
                 self._report(line, unresolved("a launch", word, "so it was not checked"))
@@ -317,17 +315,13 @@ class Shell(Flow):
     ) -> State:
         arguments = tuple(command.words[program.words.stop :])
         asks_for_help = any(word.partition("=")[0] in ("--help", "-h", "--version") for word in arguments)
-        if (
-            asks_for_help
-            or not arguments
-            or (program.name == DP_LAUNCHER and not any(word.startswith("--dp") for word in arguments))
-        ):
+        is_only_named = program.name == DP_LAUNCHER and not any(word.startswith("--dp") for word in arguments)
+        if asks_for_help or is_only_named or not arguments:
             return state
         self._follows_launch = True
         if self.is_rehearsing:
             return state
-        if len(self.launches) == MAX_SERVERS:
-            raise PlanError(f"the scripts launch more than {MAX_SERVERS} servers, which is the limit", "pass fewer")
+        check_count(len(self.launches) + 1)
         self.files.spend(len(environment) + len(self.launches))
         place = command.place._replace(number=len(self.launches), after=state.started)
         self.launches.append(
@@ -343,5 +337,6 @@ class Shell(Flow):
                 harness=self._harness or program.harness,
             )
         )
-        self.hint = self.comment = ""
+        self.hint = ""
+        self.comment = ""
         return state._replace(started=state.started | {place.number})

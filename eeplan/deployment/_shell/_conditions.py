@@ -13,9 +13,10 @@ from eeplan.deployment._shell._words import Words
 _NUMERIC: dict[str, Any] = {f"-{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 _NUMBER = re.compile("0|-?[1-9][0-9]{0,15}")
 _MAX_TOKENS = 64
+_NESTING: dict[str | None, int] = {"(": 1, ")": -1}
 
 
-class Conditions:
+class Tester:
     """`doubt` is the first gap that left an answer open."""
 
     def __init__(self, words: Words) -> None:
@@ -53,7 +54,7 @@ class Conditions:
         for joiner, decisive in zip(joiners, (True, False), strict=True):
             depth = 0
             for at, sign in enumerate(signs):
-                depth += (sign == "(") - (sign == ")")
+                depth += _NESTING.get(sign, 0)
                 if sign == joiner and not depth and 0 < at < len(signs) - 1:
                     left = self._either(tokens[:at], signs[:at], joiners)
                     right = left if left is decisive else self._either(tokens[at + 1 :], signs[at + 1 :], joiners)
@@ -76,10 +77,10 @@ class Conditions:
                     return self._open(value)
                 return bool(value) != (len(signs) == 2 and signs[0] == "-z")
             case [_, "=" | "==" | "!=" as sign, _]:
-                same = self.matches(text(tokens[0]), self._words.pattern(tokens[2]))
+                same = self.matches(text(tokens[0]), self._words.pattern(tokens[-1]))
                 return None if same is None else same != (sign == "!=")
             case [_, str(sign), _] if sign in _NUMERIC:
-                a, b = (self._words.number(t) if is_keyword else text(t) for t in (tokens[0], tokens[2]))
+                a, b = (self._words.number(t) if is_keyword else text(t) for t in (tokens[0], tokens[-1]))
                 self._words.outside.note_numbers(a, b)
                 if _NUMBER.fullmatch(a) and _NUMBER.fullmatch(b):
                     return bool(_NUMERIC[sign](int(a), int(b)))

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from eeplan.deployment._gaps import UNKNOWN, Gap, gaps
 from eeplan.deployment._launch import Place, side_named_in
 from eeplan.deployment._shell import _tree as tree
-from eeplan.deployment._shell._conditions import Conditions
+from eeplan.deployment._shell._conditions import Tester
 from eeplan.deployment._shell._outside import Files, Outside, too_far
 from eeplan.deployment._shell._state import Defined, Outcome, State, join
 from eeplan.deployment._shell._tree import Body, Node, plain
@@ -31,14 +31,14 @@ class Jump(NamedTuple):
     loops: int = 1
 
 
-class _Turn(NamedTuple):
+class _LoopTurn(NamedTuple):
     """The states in which a loop goes on, and in which it ends."""
 
     again: State | None
     done: State | None
 
 
-class Flow(abc.ABC):
+class ControlFlow(abc.ABC):
     """`hint` is the side that the last comment named. While it `is_rehearsing` a loop, no launch counts."""
 
     def __init__(self, file: str, place: Place, outside: Outside, files: Files) -> None:
@@ -74,9 +74,14 @@ class Flow(abc.ABC):
         """The outcome of `walk`, where it ends by itself or by a jump of `kind`."""
         first = len(self.jumps)
         outcome = walk()
-        jumps, self.jumps[first:] = self.jumps[first:], []
+        jumps = self._take_jumps(first)
         self.jumps += [jump for jump in jumps if jump.kind != kind]
         return Outcome.any_of([outcome, *(jump.outcome for jump in jumps if jump.kind == kind)])
+
+    def _take_jumps(self, first: int) -> list[Jump]:
+        jumps = self.jumps[first:]
+        del self.jumps[first:]
+        return jumps
 
     def apart(self, state: State, body: Body, inside: State | None = None) -> Outcome:
         """In another process, which starts as `inside` and leaves nothing behind but its launches."""
@@ -112,7 +117,7 @@ class Flow(abc.ABC):
         match node:
             case tree.Simple():
                 return self.simple(node, state)
-            case tree.Group(body):
+            case tree.Braces(body):
                 return self.body(body, state)
             case tree.Subshell(body, False):
                 return self.apart(state, body)
@@ -127,7 +132,7 @@ class Flow(abc.ABC):
                 success, failure = self.run(command, state)
                 return Outcome(failure, success)
             case tree.Test(tokens):
-                conditions = Conditions(words := self.words(state))
+                conditions = Tester(words := self.words(state))
                 answer = conditions.keyword(tokens)
                 return Outcome.of(words.state, answer, conditions.doubt)
             case tree.Calculation(expression):
@@ -151,11 +156,10 @@ class Flow(abc.ABC):
         expects_success = not is_tested and all(operator == "&&" for operator, _ in chain.rest)
         outcome = Outcome(state)
         for operator, node in (("&&", chain.first), *chain.rest):
-            entry, past = (outcome.success, Outcome(None, outcome.failure))
-            if operator == "||":
-                entry, past = (outcome.failure, Outcome(outcome.success))
+            entry = outcome.success if operator == "&&" else outcome.failure
+            past = Outcome(failure=outcome.failure) if operator == "&&" else Outcome(success=outcome.success)
             ran = Outcome() if entry is None else self.run(node, entry)
-            if expects_success and isinstance(node, tree.Simple) and node.words and plain(node.words[0]) in _PREPARES:
+            if expects_success and _prepares(node):
                 ran = Outcome(ran.state)
             outcome = Outcome.any_of([past, ran])
         return outcome
@@ -182,9 +186,9 @@ class Flow(abc.ABC):
         for arm in node.arms:
             matched = None
             if unmatched is not None:
-                conditions = Conditions(words := self.words(unmatched))
+                conditions = Tester(words := self.words(unmatched))
                 answers = [conditions.matches(subject, words.pattern(pattern)) for pattern in arm.patterns]
-                answer = True if any(answers) else None if None in answers else False
+                answer = None if None in answers and not any(answers) else any(answers)
                 matched, unmatched = Outcome.of(words.state, answer, conditions.doubt or unmatched.doubt)
             outcome = self._branch(arm.body, join(matched, falling))
             falling = outcome.state if arm.end == ";&" else None
@@ -194,12 +198,12 @@ class Flow(abc.ABC):
                 outcomes.append(outcome)
         return Outcome.any_of([*outcomes, Outcome(unmatched)])
 
-    def _turn(self, walk: Callable[[], _Turn]) -> _Turn:
+    def _turn(self, walk: Callable[[], _LoopTurn]) -> _LoopTurn:
         """Adds the `break`s and `continue`s of one turn to the states that `walk` ends in."""
         first = len(self.jumps)
         with self.setting(loops=self.loops + 1):
             again, done = walk()
-        jumps, self.jumps[first:] = self.jumps[first:], []
+        jumps = self._take_jumps(first)
         for jump in jumps:
             if jump.kind not in ("break", "continue"):
                 self.jumps.append(jump)
@@ -209,16 +213,16 @@ class Flow(abc.ABC):
                 done = join(done, jump.outcome.state)
             else:
                 again = join(again, jump.outcome.state)
-        return _Turn(again, done)
+        return _LoopTurn(again, done)
 
     def _for(self, node: tree.For, state: State) -> Outcome:
         words = self.words(state)
         items = [item for word in node.words for item in words.arguments(word, as_list=True)]
         hint = self.hint
 
-        def turn(state: State, item: str) -> _Turn:
+        def turn(state: State, item: str) -> _LoopTurn:
             self.hint = hint
-            return self._turn(lambda: _Turn(self.body(node.body, state.assign(node.name, [item])).state, None))
+            return self._turn(lambda: _LoopTurn(self.body(node.body, state.assign(node.name, [item])).state, None))
 
         many = [gap for gap in gaps("".join(items)) if gap.is_many]
         if many or len(items) > MAX_TURNS:
@@ -237,14 +241,14 @@ class Flow(abc.ABC):
     def _while(self, node: tree.While, state: State) -> Outcome:
         hint = self.hint
 
-        def walk(state: State) -> _Turn:
+        def walk(state: State) -> _LoopTurn:
             self.hint = hint
             taken, done = self.body(node.condition, state, is_tested=True)
-            return _Turn(self._branch(node.body, taken).state, done)
+            return _LoopTurn(self._branch(node.body, taken).state, done)
 
-        def turn(state: State) -> _Turn:
+        def turn(state: State) -> _LoopTurn:
             again, done = self._turn(lambda: walk(state))
-            return _Turn(self.body(node.step, again).state, done)
+            return _LoopTurn(self.body(node.step, again).state, done)
 
         def is_settled(state: State) -> bool:
             with self.setting(is_rehearsing=True, jumps=[]):
@@ -263,7 +267,7 @@ class Flow(abc.ABC):
                 break
         return _any_status(join(done, self._any_turns(state, turn)))
 
-    def _any_turns(self, state: State, turn: Callable[[State], _Turn]) -> State | None:
+    def _any_turns(self, state: State, turn: Callable[[State], _LoopTurn]) -> State | None:
         """Widens `state` until it holds before every turn, however many there are, and then walks one."""
         passes = 0
         forgotten: set[str] = set()
@@ -280,12 +284,16 @@ class Flow(abc.ABC):
             state = wider
 
 
+def _prepares(node: Node) -> bool:
+    return isinstance(node, tree.Simple) and any(plain(word) in _PREPARES for word in node.words[:1])
+
+
 def _changed(before: State, after: State) -> set[str]:
     return {name for name in after.variables if before.get(name) != after.get(name)}
 
 
-def _may_end(state: State, turn: _Turn) -> _Turn:
-    return _Turn(turn.again, join(state, turn.done))
+def _may_end(state: State, turn: _LoopTurn) -> _LoopTurn:
+    return _LoopTurn(turn.again, join(state, turn.done))
 
 
 def _any_status(state: State | None) -> Outcome:

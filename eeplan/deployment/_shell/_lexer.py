@@ -15,7 +15,9 @@ MAX_DEPTH = 40
 _Part = Text | Parameter | Arithmetic | Substitution
 
 WORD_ENDS = " \t\n;&|()<>"
-PLACEHOLDER = r"<[A-Za-z_](?:[\w:./-]{0,60}|[A-Za-z_ -]{0,60}\w)>"  # A runbook's <port>, not two redirections.
+# A runbook's <port> is not two redirections. It reads as the variable port.
+PLACEHOLDER = r"<(?:[A-Za-z_]|\d++[_a-zA-Z-])(?:[\w:./-]{0,60}|[A-Za-z_ -]{0,60}\w)>"
+_TEMPLATE = r"\{\{[^\n{}]{1,120}\}\}"
 _NAME = r"[A-Za-z_][A-Za-z0-9_]*+"
 _ESCAPES = {"n": "\n", "t": "\t", "\\": "\\", "'": "'", '"': '"'}
 
@@ -68,21 +70,23 @@ class Lexer(abc.ABC):
     def word(self, ends: str = WORD_ENDS) -> Word:
         """Up to an unquoted character of `ends`."""
         parts: list[_Part] = []
-        ordinary = f"[^{re.escape(ends)}\\\\'\"$`<>]+"
+        ordinary = rf"(?:(?!{_TEMPLATE})[^{re.escape(ends)}\\'\"$`<>])++"
         while self.at < len(self.text):
             line = self.line
             if found := self.take(ordinary):
                 parts.append(Text(found[0], False))
             elif found := self.take(PLACEHOLDER):
-                parts.append(Text(Gap(found[0]).mark, True))
+                parts.append(Parameter(found[0], True, re.sub(r"\W|^(?=\d)", "_", found[0][1:-1])))
+            elif found := self.take(_TEMPLATE):
+                parts.append(Text(Gap(found[0], is_many=True, cure="render the template").mark, True))
             elif self.sees(r"[<>]\("):
                 parts.append(self._substitution(is_quoted=True))
             elif self.text[self.at] in ends:
                 break
             elif self.take(r"\\(\n|\Z)"):
                 continue
-            elif found := self.take(r"\\(.)|'([^']*)'"):
-                parts.append(Text(found[1] or found[2], True))
+            elif found := self.take(r"\\(?P<escaped>.)|'(?P<plain>[^']*)'"):
+                parts.append(Text(found["escaped"] or found["plain"], True))
             elif found := self.take(r"\$'((?:[^'\\]|\\.)*+)'"):
                 parts.append(Text(_unescaped(found[1]), True))
             elif self.take(r'\$?"'):
@@ -100,8 +104,8 @@ class Lexer(abc.ABC):
         while self.at < len(self.text) and self.text[self.at] != end:
             if self.take(r"\\\n"):
                 continue
-            if found := self.take(rf"\\([$`\\{end}])|([^$`\\{end}]+|\\)"):
-                parts.append(Text(found[1] or found[2], True))
+            if found := self.take(rf"\\(?P<escaped>[$`\\{end}])|(?P<plain>[^$`\\{end}]+|\\)"):
+                parts.append(Text(found["escaped"] or found["plain"], True))
             else:
                 parts.append(self._expansion(is_quoted=True))
         return tuple(parts)
@@ -114,12 +118,14 @@ class Lexer(abc.ABC):
             if depth == 1 and found[0] == ")":
                 if not self.text.startswith("))", found.start()):
                     return None
-                text, self.at = self.text[self.at + 2 : found.start()], found.end() + 1
+                text = self.text[self.at + 2 : found.start()]
+                self.at = found.end() + 1
                 return text
         return None
 
     def _expansion(self, *, is_quoted: bool) -> _Part:
-        start, line = self.at, self.line
+        start = self.at
+        line = self.line
         with self.nested():
             if found := self.take(rf"\$({_NAME}|[0-9@*#?!$-])"):
                 return Parameter(found[0], is_quoted, found[1])
@@ -140,15 +146,17 @@ class Lexer(abc.ABC):
         return Text(self.text[start], is_quoted)
 
     def _substitution(self, is_quoted: bool) -> Substitution:
-        start, line = self.at, self.line
+        start = self.at
+        line = self.line
         self.at += 2
         body = self.body(")")
         self.close(r"\)", self.text[start : start + 2], line)
         return Substitution(self.text[start : self.at], is_quoted, body if self.text[start] == "$" else ())
 
     def _parameter(self, is_quoted: bool) -> Parameter:
-        start, line = self.at, self.line
-        head = self.take(rf"\$\{{([#!](?!\}}))?({_NAME}|\d+|[@*#?!$-])?")
+        start = self.at
+        line = self.line
+        head = self.take(rf"\$\{{(?P<prefix>[#!](?!\}}))?(?P<name>{_NAME}|\d+|[@*#?!$-])?")
         assert head
         index = None
         if self.take(r"\["):
@@ -161,7 +169,15 @@ class Lexer(abc.ABC):
             operand = _between_quotes(operand, self.text[operand_start : self.at])
         self.close(r"\}", "${", line)
         source = self.text[start : self.at]
-        return Parameter(source, is_quoted, head[2] or "", head[1] or "", index, found[0] if found else "", operand)
+        return Parameter(
+            source=source,
+            is_quoted=is_quoted,
+            name=head["name"] or "",
+            prefix=head["prefix"] or "",
+            index=index,
+            operator=found[0] if found else "",
+            operand=operand,
+        )
 
 
 def _between_quotes(operand: Word, source: str) -> Word:

@@ -112,7 +112,8 @@ class Outside:
         """The value of a variable to which the script assigns `text`."""
         if name in self.forced:
             return self.given[name]
-        if self.given.get(name, text) != text and text and not (PLACEHOLDER.fullmatch(text) or MARK.search(text)):
+        is_left_open = not text or PLACEHOLDER.fullmatch(text) or MARK.search(text)
+        if self.given.get(name, text) != text and not is_left_open:
             self.overruled[name] = text
         return text
 

@@ -13,7 +13,7 @@ DECLARES = ("export", "local", "declare", "typeset", "readonly")
 _BLANK = r"(?:[ \t]|\\\n)*+"
 _BOUNDARY = r"(?![^\s;&|()<>])"
 _KEYWORD = rf"(?:if|then|elif|else|fi|case|esac|for|select|while|until|do|done|function|time|\{{|\}}|!|\[\[){_BOUNDARY}"
-_ASSIGNMENT = r"([A-Za-z_][A-Za-z0-9_]*+)(?:\[((?:[^][\n]|\[[^][\n]*+\])*+)\])?(\+?)="
+_ASSIGNMENT = r"(?P<name>[A-Za-z_][A-Za-z0-9_]*+)(?:\[(?P<index>(?:[^][\n]|\[[^][\n]*+\])*+)\])?(?P<plus>\+?)="
 _REDIRECTION = rf"(?!{PLACEHOLDER}|[<>]\()(?:\d|&)?(<<<|<<-?|>>|[<>][&|>]?){_BLANK}"
 _TYPOGRAPHIC = re.compile("[\u2018\u2019\u201c\u201d\u2013\u2014\u2212\xa0\u202f\u200b]")
 
@@ -82,12 +82,12 @@ class _Parser(Lexer):
         return tree.Not(command) if is_negated else command
 
     def _command(self) -> Node:
-        name = r"([\w:.-]++)"
+        name = r"[\w:.-]++"
         brackets = rf"{_BLANK}\({_BLANK}\)"
-        if found := self.take(rf"function[ \t]+{name}(?:{brackets})?|{name}{brackets}"):
+        if found := self.take(rf"function[ \t]+(?P<declared>{name})(?:{brackets})?|(?P<bare>{name}){brackets}"):
             self._gap()
             with self.nested():
-                return tree.Function(found[1] or found[2], self._command())
+                return tree.Function(found["declared"] or found["bare"], self._command())
         if (compound := self._compound()) is None:
             return self._simple()
         while self.take(_BLANK) and self._redirection():
@@ -105,13 +105,13 @@ class _Parser(Lexer):
             case "(":
                 return tree.Subshell(self._until(")", "(", line))
             case "{":
-                return tree.Group(self._until("}", "{", line))
+                return tree.Braces(self._until("}", "{", line))
             case "if":
                 return self._if(line)
             case "while":
                 return tree.While(self._until("do", "while", line), self._until("done", "while", line))
             case "until":
-                condition = tree.Not(tree.Group(self._until("do", "until", line)))
+                condition = tree.Not(tree.Braces(self._until("do", "until", line)))
                 return tree.While((condition,), self._until("done", "until", line))
             case "for" | "select" as keyword:
                 return self._for(keyword, line)
@@ -140,7 +140,7 @@ class _Parser(Lexer):
             start, condition, step = (
                 tree.Calculation(self.within(part.strip() or "1", line).quoted()) for part in text.split(";")
             )
-            return tree.Group((start, tree.While((condition,), self._loop_body(line), (step,))))
+            return tree.Braces((start, tree.While((condition,), self._loop_body(line), (step,))))
         if not (name := self.take(r"\w+")):
             raise _unexpected(keyword, line)
         self._gap()
@@ -176,7 +176,7 @@ class _Parser(Lexer):
             self.close(rf"{_BLANK}\)", "`case`", line)
             body = self.body(";;", ";&", "esac")
             end = self.take(";;&|;;|;&")
-            arms.append(tree.Arm(tuple(patterns), body, end[0] if end else ";;"))
+            arms.append(tree.CaseArm(tuple(patterns), body, end[0] if end else ";;"))
             self._gap()
         return tree.Case(subject, tuple(arms))
 
@@ -207,7 +207,8 @@ class _Parser(Lexer):
         return target if target and found[1] in (">", ">>") else tree.Input()
 
     def _simple(self) -> tree.Simple:
-        line, start = self.line, self.at
+        line = self.line
+        start = self.at
         words: list[Word | Assignment] = []
         given = None
         output: Word = ()
@@ -232,16 +233,16 @@ class _Parser(Lexer):
 
     def _assignment(self, head: re.Match[str]) -> Assignment:
         line = self.line
-        index = None if head[2] is None else self.within(head[2], line).quoted()
+        index = None if head["index"] is None else self.within(head["index"], line).quoted()
         if not self.take(r"\("):
-            return Assignment(head[1], index, bool(head[3]), self.word())
+            return Assignment(head["name"], index, bool(head["plus"]), self.word())
         elements = []
         self._gap()
         while element := self.word():
             elements.append(element)
             self._gap()
         self.close(r"\)", "the list", line)
-        return Assignment(head[1], index, bool(head[3]), (), tuple(elements))
+        return Assignment(head["name"], index, bool(head["plus"]), (), tuple(elements))
 
 
 def _typographic(words: list[Word | Assignment]) -> str:

@@ -132,7 +132,7 @@ def _may_launch(items: Sequence[str]) -> bool:
 def _either(name: str, a: Variable, b: Variable, doubt: Gap | None) -> Variable:
     if a == b:
         return a
-    name = name.rpartition(" ")[2]  # A function keeps what its locals hide under "DEPTH NAME".
+    name = name.split(" ")[-1]  # A function keeps what its locals hide under "DEPTH NAME".
     if doubt and doubt.variable:
         gap = Gap(f"${name} (set under a condition on {doubt.label})", doubt.variable, cure=doubt.cure)
     else:
@@ -159,17 +159,18 @@ def _with_other_flags(a: Sequence[str], b: Sequence[str], gap: Gap) -> list[str]
     shared = next((n for n, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
     for length in range(shared, -1, -1):
         rests = [words[length:] for words in (a, b) if words[length:]]
-        if rests and all(
-            _FLAG.match(rest[0]) or (length and only_gap(rest[0])) or _holds_flags(rest[0]) for rest in rests
-        ):
+        if rests and all(_may_be_a_flag(rest[0], is_first=length == 0) for rest in rests):
             flags = sorted({flag for rest in rests for flag in _flags_in(rest)})
             ending = gap._replace(is_many=True, flags=tuple(flags), is_launch=any(map(_may_launch, rests)))
             return [*a[:length], ending.mark]
     return []
 
 
-def _holds_flags(word: str) -> bool:
-    return any(gap.flags for gap in gaps(word))
+def _may_be_a_flag(word: str, *, is_first: bool) -> bool:
+    """A gap that is a variable's first word may be any value."""
+    if _FLAG.match(word) or any(gap.flags for gap in gaps(word)):
+        return True
+    return not is_first and only_gap(word) is not None
 
 
 def _flags_in(words: Sequence[str]) -> Iterable[str]:
@@ -178,4 +179,6 @@ def _flags_in(words: Sequence[str]) -> Iterable[str]:
             yield flag[0]
         for gap in gaps(word):
             is_a_value = (flag or _FLAG.match(before)) and not gap.is_many
-            yield from gap.flags or [ANY_FLAG] * (not is_a_value)
+            yield from gap.flags
+            if not gap.flags and not is_a_value:
+                yield ANY_FLAG

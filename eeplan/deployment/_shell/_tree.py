@@ -113,7 +113,7 @@ class Chain:
 
 
 @attrs.frozen
-class Group:
+class Braces:
     body: "Body"
 
 
@@ -148,7 +148,7 @@ class For:
 
 
 @attrs.frozen
-class Arm:
+class CaseArm:
     """`end` is `;;`, `;&` or `;;&`."""
 
     patterns: tuple[Word, ...]
@@ -159,7 +159,7 @@ class Arm:
 @attrs.frozen
 class Case:
     subject: Word
-    arms: tuple[Arm, ...]
+    arms: tuple[CaseArm, ...]
 
 
 @attrs.frozen(eq=False)
@@ -176,7 +176,7 @@ Node: TypeAlias = (
     | Pipeline
     | Not
     | Chain
-    | Group
+    | Braces
     | Subshell
     | If
     | While

@@ -23,7 +23,7 @@ from eeplan.deployment._shell._tree import (
 
 MAX_TURNS = 64
 
-_RANGE = re.compile(r"\{(0|[1-9]\d{0,4})\.\.(0|[1-9]\d{0,4})\}", re.ASCII)
+_RANGE = re.compile(r"\{(?P<first>0|[1-9]\d{0,4})\.\.(?P<last>0|[1-9]\d{0,4})\}", re.ASCII)
 _BRACES = re.compile(r"\{[^{}:]*(,|\.\.)[^{}:]*\}")  # With a colon, it is JSON that lacks its quotes.
 _BLANKS = re.compile("[ \t\n]+")
 
@@ -35,6 +35,10 @@ class _Piece(NamedTuple):
     is_quoted: bool
     splits: bool = False
     starts: bool = False
+
+
+def _joined(pieces: Sequence[_Piece]) -> str:
+    return "".join(f" {piece.text}" if piece.starts else piece.text for piece in pieces)
 
 
 def _many(text: str) -> str:
@@ -56,7 +60,7 @@ class Words:
 
     def text(self, word: Word) -> str:
         """As on the right of an assignment."""
-        return "".join(" " * piece.starts + piece.text for piece in self._pieces(word))
+        return _joined(self._pieces(word))
 
     def pattern(self, word: Word) -> str:
         """For `fnmatch`."""
@@ -64,10 +68,10 @@ class Words:
 
     def arguments(self, word: Word, *, as_list: bool = False) -> list[str]:
         """Where the words are `as_list`, their number matters: no unquoted gap or wildcard is taken for one word."""
-        if numbers := _RANGE.fullmatch(plain(word) or ""):
-            first, last = int(numbers[1]), int(numbers[2])
-            if 0 <= last - first < MAX_TURNS:
-                return [str(number) for number in range(first, last + 1)]
+        if ends := _RANGE.fullmatch(plain(word) or ""):
+            numbers = range(int(ends["first"]), int(ends["last"]) + 1)
+            if 0 < len(numbers) <= MAX_TURNS:
+                return [str(number) for number in numbers]
         bare = "".join(part.text if isinstance(part, Text) and not part.is_quoted else "_" for part in word)
         pieces = self._pieces(word)
         has_wildcard = as_list and any(re.search(r"[*?[]", piece.text) for piece in pieces if not piece.is_quoted)
@@ -93,8 +97,9 @@ class Words:
     def items(self, name: str) -> tuple[str, ...] | None:
         """A variable's items. What the user gives fills in for what the script leaves open."""
         variable = self.state.get(name)
-        text = None if variable.items is None else "".join(variable.items)
-        if text is None or only_gap(text) or (UNKNOWN in text and name in self.outside.given):
+        text = "".join(variable.items or ())
+        is_open = variable.items is None or only_gap(text)
+        if is_open or (UNKNOWN in text and name in self.outside.given):
             value = self.outside.value(name)
             if value is not None:
                 return tuple(value.split()) if variable.is_array else (value,)
@@ -139,9 +144,10 @@ class Words:
         is_array = self.state.get(name).is_array or assignment.index is not None
         at = self.number(assignment.index) if assignment.index is not None else "0"
         if not is_array:
-            self._store(name, ["".join(items[: assignment.appends]) + text])
+            self._store(name, ["".join(items[:1]) + text if assignment.appends else text])
         elif at.isdigit() and int(at) <= len(items) and _count_is_known(items):
-            items[int(at) : int(at) + 1] = ["".join(items[int(at) :][: assignment.appends]) + text]
+            item = slice(int(at), int(at) + 1)
+            items[item] = ["".join(items[item]) + text if assignment.appends else text]
             self._store(name, items, is_array=True)
         else:
             self._store(name, [Gap(f"${name} (set by an index)", name, is_many=True).mark], is_array=True)
@@ -235,6 +241,8 @@ class Words:
             if not _count_is_known(items):
                 return (Gap(part.source, variable, is_many=part.prefix == "!").mark,)
             return tuple(map(str, [len(items)] if part.prefix == "#" else range(len(items))))
+        if part.index is not None and not self.state.get(name).is_followed:  # The index may be a key, not a sum.
+            return (Gap(part.source, is_many=not part.is_quoted).mark,)
         at = "0" if part.index is None else self.number(part.index, part.source)
         if part.prefix or not at.isdigit():
             return (at,) if UNKNOWN in at else unknown
@@ -269,14 +277,15 @@ class Words:
             items = (Gap(part.source, is_many=_is_whole(part) or not part.is_quoted).mark,)
         if items is None:
             items = (Gap(part.source if operator[-1:] != "?" else f"${part.name}", part.name, _is_whole(part)).mark,)
-        if part.is_quoted and not (_is_whole(part) and "@" in (part.name, plain(part.index or ()))):
+        keeps_items_apart = "@" in (part.name, plain(part.index or ()))
+        if part.is_quoted and not keeps_items_apart:
             is_plain = len(items) < 2 or self.state.get("IFS") == OUTSIDE
             items = (" ".join(items) if is_plain else Gap(part.source).mark,)
         return [_Piece(item, part.is_quoted, not part.is_quoted, bool(n)) for n, item in enumerate(items)]
 
     def _operand(self, part: Parameter, *, is_assumed: bool) -> list[_Piece]:
         pieces = self._pieces(part.operand)
-        text = "".join(" " * piece.starts + piece.text for piece in pieces)
+        text = _joined(pieces)
         if is_assumed and text:
             self.outside.assumed[part.name] = text
             self.outside.note_word(part.name, text)

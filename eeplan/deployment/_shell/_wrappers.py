@@ -45,7 +45,16 @@ def unwrap(words: Sequence[str], place: Place, exported: Mapping[str, str], name
             place = place._replace(machine=name)
     if len(wrappers) > 1 and any(gap and gap.is_many for gap in map(only_gap, wrappers)):
         place = place._replace(has_unread_environment=True)
-    return Command(words, place, {found[1]: found[3] for found in map(ASSIGNMENT.fullmatch, wrappers) if found})
+    own = {found["name"]: found["value"] for found in map(ASSIGNMENT.fullmatch, wrappers) if found}
+    if _may_drop_variables(names):
+        return Command(words, place._replace(has_unread_environment=True), own, inherits=False)
+    return Command(words, place, own)
+
+
+def _may_drop_variables(wrappers: Sequence[str]) -> bool:
+    """`sudo` does unless it is told not to, and `env` may if it has an option."""
+    pairs = itertools.pairwise([*wrappers, ""])
+    return any((name == "sudo" and option != "-E") or (name == "env" and option[:1] == "-") for name, option in pairs)
 
 
 def _ssh(arguments: Sequence[str], place: Place) -> Command:
@@ -57,7 +66,7 @@ def _ssh(arguments: Sequence[str], place: Place) -> Command:
         if _SSH_OPTION_WITH_VALUE.fullmatch(word):
             del words[:1]
         elif not word.startswith("-"):
-            host = word.rpartition("@")[2]
+            host = word.split("@")[-1]
     reads_its_input = all(word in SHELLS or word.startswith("-") for word in words)
     script = [] if reads_its_input else ["-c", " ".join(words)]
     return Command(["sh", *script], place._replace(machine=host or "?"), {}, inherits=False)
@@ -67,13 +76,15 @@ def _container(words: Sequence[str], place: Place, exported: Mapping[str, str], 
     """A container has its own ports, unless it is on the host's network."""
     program = find_program(words)
     image = next((at for at, word in enumerate(words) if serves_by_default(word) and words[at - 1] != "--name"), None)
-    end = program.words.start if program else len(words) if image is None else image
+    end = len(words) if image is None else image
+    if program:
+        end = program.words.start
     options = [part for word in words[:end] for part in (word.split("=", 1) if word.startswith("--") else [word])]
     pairs = list(itertools.pairwise(options))
     environment = {}
     for value in (value for option, value in pairs if option in ("-e", "--env")):
         if found := ASSIGNMENT.fullmatch(value):
-            environment[found[1]] = found[3]
+            environment[found["name"]] = found["value"]
         elif NAME.fullmatch(value):
             environment[value] = exported.get(value, from_outside(value).mark)
     if "exec" in words[1:3]:

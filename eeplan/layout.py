@@ -170,7 +170,7 @@ class Layout:
 
     def stages(self, model: Model) -> tuple[range, ...]:
         """The layers of each pipeline stage. Draft layers sit on the last."""
-        if self.pp > model.layers:
+        if self.pp > instance("model", model, Model).layers:
             raise PlanError(
                 f"pp={self.pp} is more than the model's {model.layers} layers",
                 f"use pp={model.layers} or less",

@@ -95,7 +95,7 @@ print(*(",".join(sorted(_plugin.parts_of(name))) for name in TESTED_WITH))
 assert not {"torch", "numpy", "eeplan", "vllm", "vllm_ascend", "sglang"} & set(sys.modules)
 """
     printed = subprocess.check_output([sys.executable, "-c", code], text=True, timeout=120)
-    assert printed.split() == ["experts,kv", "experts,kv,sleep,step", "experts,kv,step"]
+    assert printed.split() == ["elastic,experts,kv", "experts,kv,sleep,step", "experts,kv,step"]
 
 
 def test_a_patch_waits_for_its_module_or_comes_at_once_and_is_logged(framework):

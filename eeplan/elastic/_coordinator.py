@@ -9,7 +9,7 @@ from typing import Any, final
 import attrs
 from attrs import evolve
 
-from eeplan._values import MAX_RANKS, items, whole
+from eeplan._values import MAX_RANKS, brief, items, whole
 from eeplan.elastic import protocol as p
 from eeplan.elastic._census import ended_members, rewritten_ledger
 from eeplan.elastic._world import Resize, plan_resize, restamp
@@ -117,7 +117,9 @@ def _react(state: Coordinator, event: p.Event) -> Next:
         case p.Started() | p.TimedOut():
             return state, ()
     raise PlanError(
-        f"event={event!r} is not for a coordinator", "see eeplan.elastic.protocol for those that are", field="event"
+        f"event={brief(event)} is not for a coordinator",
+        "see eeplan.elastic.protocol for those that are",
+        field="event",
     )
 
 

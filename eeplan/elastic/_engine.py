@@ -14,7 +14,7 @@ from typing import final
 import attrs
 from attrs import evolve
 
-from eeplan._values import within
+from eeplan._values import brief, within
 from eeplan.elastic import protocol as p
 from eeplan.elastic._world import Resize, Role, World, plan_regroup
 from eeplan.elastic.protocol import Sign, Task, tasks_of
@@ -139,7 +139,7 @@ def _react(engine: Engine, event: p.Event) -> Next:
         case p.Started() | p.Finished() | p.Failed() | p.Stepped() | p.StepFailed() | p.TimedOut() | p.Slept():
             return engine, ()
     raise PlanError(
-        f"event={event!r} is not for an engine", "see eeplan.elastic.protocol for those that are", field="event"
+        f"event={brief(event)} is not for an engine", "see eeplan.elastic.protocol for those that are", field="event"
     )
 
 

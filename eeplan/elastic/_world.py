@@ -92,7 +92,7 @@ class World(Shown):
 
     def rank(self, member: int) -> int:
         """The rank of the member with this id."""
-        if member not in self.ids:
+        if whole("member", member) not in self.ids:
             raise PlanError(f"member={member!r} is not in this world", f"use one of {brief(self.ids)}", field="member")
         return self.ids.index(member)
 

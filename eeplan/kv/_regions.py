@@ -5,11 +5,12 @@ from collections.abc import Iterable, Sequence
 
 import attrs
 
-from eeplan._values import instance, items, whole, within
+from eeplan._values import brief, instance, items, whole, within
 from eeplan.errors import PlanError
 from eeplan.views import Drawn, Record, format_bytes
 
 HCCL_REGIONS = 256  # the most that a process may register
+_MAX_AXES = 64
 
 
 def align_up(address: int, alignment: int) -> int:
@@ -36,9 +37,14 @@ class Extent:
         cls, storage: int, start: int, shape: Sequence[int], strides: Sequence[int], item_size: int
     ) -> "Extent":
         """The true span of a view, up to its last byte. `strides` count elements, as torch's do."""
+        shape = items("shape", shape, _MAX_AXES)
+        strides = items("strides", strides, _MAX_AXES)
+        item_size = whole("item_size", item_size, 1)
         if len(shape) != len(strides):
             raise PlanError(
-                f"shape={shape} and strides={strides} differ in length", "give a stride for each axis", field="shape"
+                f"shape={brief(shape)} and strides={brief(strides)} differ in length",
+                "give a stride for each axis",
+                field="shape",
             )
         last = 0
         elements = 1

@@ -94,4 +94,4 @@ PROFILES = _by_name(
 def as_device(device: Device | str) -> Device:
     if isinstance(device, Device):
         return device
-    return DEVICES[one_of("device", device.lower() if isinstance(device, str) else repr(device), DEVICES)]
+    return DEVICES[one_of("device", device.lower() if isinstance(device, str) else device, DEVICES)]

@@ -96,6 +96,6 @@ def texts() -> Any:
 
 def word(default: str | None, *others: str) -> Any:
     def check(_: object, field: Any, value: Any) -> None:
-        one_of(field.name, value if value is None or isinstance(value, str) else repr(value), (default, *others))
+        one_of(field.name, value, (default, *others))
 
     return attrs.field(default=default, validator=check)

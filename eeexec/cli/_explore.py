@@ -101,5 +101,5 @@ def _resize(args: argparse.Namespace) -> int:
         example = {"example": found.example.records()} if args.trace else {}
         print(json.dumps({**summary, "violations": violations, **example}, indent=2))
     else:
-        print(found, *([found.example] if args.trace else []), sep="\n\n")
+        print(f"{found}\n\n{found.example}" if args.trace else found)
     return 1 if found.violations else 0

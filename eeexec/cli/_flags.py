@@ -24,9 +24,9 @@ _MULTIPLES = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
 
 def tokens(text: str) -> int:
     """An argparse type. As in vLLM's flags, 32k is 32,000 and 32K is 32,768."""
-    found = re.fullmatch(r"([\d_]{1,30}(?:\.\d{1,9})?) ?([kKmM])", text.strip())
+    found = re.fullmatch(r"(?P<number>[\d_]{1,30}(?:\.\d{1,9})?) ?(?P<unit>[kKmM])", text.strip())
     try:
-        return math.floor(Fraction(found[1]) * _MULTIPLES[found[2]]) if found else int(text)
+        return math.floor(Fraction(found["number"]) * _MULTIPLES[found["unit"]]) if found else int(text)
     except ValueError:
         raise argparse.ArgumentTypeError(f"{text!r} is not a number of tokens; write 5000, 32k or 1M") from None
 
@@ -77,30 +77,42 @@ def _number(text: str) -> int | str:
     return int(text) if re.fullmatch(r"-?\d{1,30}", text) else text
 
 
-def _layout(flag: str, text: str) -> Layout:
+def _pairs(text: str) -> list[str]:
+    """A comma or a space ends a pair only before a word, so that `layer_split=31,30` stays whole."""
+    tight = re.sub(r"\s*=\s*", "=", text.strip())
+    return [pair for pair in re.split(r"[,\s]+(?=[a-zA-Z]|$)", tight) if pair]
+
+
+def _layout_fields(text: str) -> dict[str, Any]:
     fields: dict[str, Any] = {}
-    by_group = {}
+    block_sizes = {}
+    for pair in _pairs(text):
+        name, equals, value = pair.partition("=")
+        key, _, group = name.replace("-", "_").partition(".")
+        if not equals or (group and key != "block_size"):
+            raise PlanError(f"{pair!r} is not KEY=VALUE", "write, for instance, tp=8,dcp=2")
+        one_of("key", key, attrs.fields_dict(Layout))
+        is_repeated = group in block_sizes if group else key in fields
+        if is_repeated:
+            raise PlanError(f"{key} is given twice", "keep one")
+        if group:
+            block_sizes[group] = _number(value)
+        elif key == "layer_split":
+            fields[key] = [_number(layers) for layers in re.split(r"[,:+/\s]+", value.strip("()[]"))]
+        else:
+            fields[key] = _number(value)
+    if block_sizes and "block_size" in fields:
+        raise PlanError(
+            "block_size is given both alone and by group", "give block_size.GROUP for every group", field="block_size"
+        )
+    if block_sizes:
+        fields["block_size"] = block_sizes
+    return fields
+
+
+def _layout(flag: str, text: str) -> Layout:
     try:
-        for pair in filter(None, re.split(r"[,\s]+(?=[a-zA-Z]|$)", re.sub(r"\s*=\s*", "=", text.strip()))):
-            key, equals, value = pair.partition("=")
-            key, _, group = key.replace("-", "_").partition(".")
-            if not equals or (group and key != "block_size"):
-                raise PlanError(f"{pair!r} is not KEY=VALUE", "write, for instance, tp=8,dcp=2")
-            if group in by_group or (one_of("key", key, attrs.fields_dict(Layout)) in fields and not group):
-                raise PlanError(f"{key} is given twice", "keep one")
-            if group:
-                by_group[group] = _number(value)
-            elif key == "layer_split":
-                fields[key] = [_number(n) for n in re.split(r"[,:+/\s]+", value.strip("()[]"))]
-            else:
-                fields[key] = _number(value)
-        if by_group and fields.setdefault("block_size", by_group) is not by_group:
-            raise PlanError(
-                "block_size is given both alone and by group",
-                "give block_size.GROUP for every group",
-                field="block_size",
-            )
-        return Layout(**fields)
+        return Layout(**_layout_fields(text))
     except PlanError as error:
         raise error.within(flag) from None
 

@@ -17,7 +17,7 @@ _LANDMARKS = ("model.safetensors.index.json", "model.safetensors", "config.json"
 _OTHER_FORMATS = ("pytorch_model*.bin", "adapter_model.bin", "*.gguf", "*.pt", "*.pth")
 
 
-class _Tensor(NamedTuple):
+class _StoredTensor(NamedTuple):
     label: str  # its name, type and shape
     path: Path
     start: int
@@ -62,11 +62,11 @@ def _files(model: str, revision: str | None, cache_dir: str | None) -> list[Path
     return []
 
 
-def _tensors(path: Path) -> Iterator[_Tensor]:
+def _tensors(path: Path) -> Iterator[_StoredTensor]:
     """A file of another format counts as one tensor."""
     file_size = path.stat().st_size
     if path.suffix != ".safetensors":
-        yield _Tensor(f"file of {file_size} bytes {path.name if '-of-' in path.name else ''}", path, 0, file_size)
+        yield _StoredTensor(f"file of {file_size} bytes {path.name if '-of-' in path.name else ''}", path, 0, file_size)
         return
     with path.open("rb") as file:
         header_size = int.from_bytes(file.read(8), "little")
@@ -74,13 +74,16 @@ def _tensors(path: Path) -> Iterator[_Tensor]:
     for name, entry in header.items():
         if name != "__metadata__":
             start, stop = entry["data_offsets"]
-            yield _Tensor(f"{name} {entry['dtype']} {entry['shape']}", path, 8 + header_size + start, stop - start)
+            yield _StoredTensor(
+                f"{name} {entry['dtype']} {entry['shape']}", path, 8 + header_size + start, stop - start
+            )
 
 
-def _digest(tensor: _Tensor, share: int) -> bytes:
+def _digest(tensor: _StoredTensor, share: int) -> bytes:
     """Reads `share` bytes at most, in windows from the tensor's first byte to its last."""
     if tensor.size <= share:
-        window, offsets = tensor.size, [0]
+        window = tensor.size
+        offsets = [0]
     else:
         count = max(2, share // _WINDOW)
         window = share // count

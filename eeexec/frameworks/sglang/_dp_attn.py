@@ -30,17 +30,32 @@ def _sync(**settings: Any) -> DPSync:
     return DPSync(step.SyncConfig(**settings), timeout=None)  # the deadline is that of SGLang's group
 
 
+def _group_settings(host: Host, parallel: Any, tp_group: Any, dp: int | None, in_turn: bool) -> dict[str, Any]:
+    """Who syncs, and on which device. `in_turn`: scheduling does not overlap the pass."""
+    attn = host.attn
+    if attn.world_dp_gather_enabled():
+        settings = world_settings(host)
+    else:
+        settings = {"dp": dp or parallel.num_dp_ranks}
+        if in_turn or attn.envs.SGLANG_NCCL_ALL_GATHER_IN_OVERLAP_SCHEDULER_SYNC_BATCH.get():
+            settings.update(prefer_device=True, device=torch.device(tp_group.device).type)
+    if host.since_1_0:
+        settings["pp"] = parallel.pp_size
+    return settings
+
+
 def _exchange(host: Host, sync: DPSync, row: Row, tp_group: Any, runner: Any) -> step.Decision:
     config = sync.config
     carrier = config.carrier
     if carrier is None:
         return sync.exchange(None, row)
+    flags = tp_group.active_ranks_cpu if carrier.group == "cpu" else tp_group.active_ranks
     if carrier.group == "cpu":
-        group, flags = tp_group.cpu_group, tp_group.active_ranks_cpu
+        group = tp_group.cpu_group
     elif carrier.group == "device":
-        group, flags = tp_group.device_group, tp_group.active_ranks
+        group = tp_group.device_group
     else:
-        group, flags = dist.group.WORLD, tp_group.active_ranks
+        group = dist.group.WORLD
         if host.since_1_0:
             host.attn._fence_world_gather(runner)
     flagged = flags.shape[0]
@@ -76,6 +91,11 @@ def _tell_runner(host: Host, batch: Any, decision: step.Decision, action: step.A
         batch.dp_spec_prefill_coordination_metadata = counts
 
 
+def _tell_drafter(batch: Any, action: step.Action) -> None:
+    batch.draft_global_num_tokens = _listed(action.tokens)
+    batch.draft_global_num_tokens_for_logprob = _listed(action.logprob_tokens)
+
+
 def _tell_scheduler(host: Host, decision: step.Decision, shutdown_vote: Any, drain_column: Any, gc_vote: Any) -> None:
     """Write the votes on the processes' state where SGLang's scheduler reads them."""
     host.elastic.departure_observe(decision.departure_cleared)
@@ -94,12 +114,23 @@ def _split(host: Host, batch: Any) -> Any:
     return preparer.local_tbo_split_seq_index
 
 
-def _record(host: Host, batch: Any, row: Row, decision: step.Decision, synced: bool, wait: float, carry: Any) -> None:
-    """SGLang's balance metrics. A sync that yields no batch hands its wait on to the next."""
+def _number_the_step(batch: Any, decision: step.Decision, step_counter: Any, parallel: Any) -> None:
+    step_id = None
+    if decision.step_id is not None and step_counter is not None and parallel.attn_dp_size > 1:
+        step_id = decision.step_id
+        step_counter.last = step_id
     if batch is not None:
+        batch.dp_step_id = step_id
+
+
+def _reset_metrics(host: Host, batch: Any, decision: step.Decision, complete: bool) -> None:
+    batch.dp_cooperation_info = host.attn.DPCooperationInfo(decision.prefill_ranks) if complete else None
+    if host.since_0_5_23:
         batch.dp_balance_stats = None
-    if not synced:
-        return
+
+
+def _record_balance(host: Host, batch: Any, row: Row, decision: step.Decision, wait: float, carry: Any) -> None:
+    """SGLang's balance metrics. A sync that yields no batch hands its wait on to the next."""
     if carry is not None:
         wait += carry.seconds
         carry.seconds = wait if batch is None else 0.0
@@ -170,14 +201,7 @@ def prepare_mlp_sync_batch_raw(
         parallel = attn.get_parallel()
         tp_group = tp_group or parallel.tp_group
         settings = vote_settings(host, model_runner)
-        if attn.world_dp_gather_enabled():
-            settings.update(world_settings(host))
-        else:
-            settings["dp"] = dp_size or parallel.num_dp_ranks
-            if disable_overlap_schedule or attn.envs.SGLANG_NCCL_ALL_GATHER_IN_OVERLAP_SCHEDULER_SYNC_BATCH.get():
-                settings.update(prefer_device=True, device=torch.device(tp_group.device).type)
-        if host.since_1_0:
-            settings["pp"] = parallel.pp_size
+        settings.update(_group_settings(host, parallel, tp_group, dp_size, disable_overlap_schedule))
         sync = _sync(
             tp=attn_tp_size or parallel.attn_tp_size,
             cp=attn_cp_size or parallel.attn_cp_size,
@@ -201,35 +225,30 @@ def prepare_mlp_sync_batch_raw(
 
         if batch is not None:
             batch.is_extend_in_batch = bool(row[EXTEND])
+        elif action.do is Do.IDLE:
+            batch = get_idle_batch()
         running = batch
         if action.do is Do.INNER_IDLE:
-            running = batch.inner_idle_batch = get_idle_batch()
-        elif batch is None and action.do is Do.IDLE:
-            running = batch = get_idle_batch()
+            running = get_idle_batch()
+            batch.inner_idle_batch = running
         if running is not None:
             _tell_runner(host, running, decision, action, complete)
-            if complete and decision.overlap_mode is not None:
-                running.tbo_split_seq_index = _split(host, local_batch)
             if draft_require_mlp_tp_gather is not None:
-                draft = action_of(config, decision, row, bool(draft_require_mlp_tp_gather))
-                running.draft_global_num_tokens = _listed(draft.tokens)
-                running.draft_global_num_tokens_for_logprob = _listed(draft.logprob_tokens)
-            if complete:
-                batch.recv_skipper_forward_mode = host.their_modes[decision.receive_mode]
+                _tell_drafter(running, action_of(config, decision, row, bool(draft_require_mlp_tp_gather)))
+        if running is not None and complete:
+            batch.recv_skipper_forward_mode = host.their_modes[decision.receive_mode]
+            if decision.overlap_mode is not None:
+                running.tbo_split_seq_index = _split(host, local_batch)
 
         if host.since_1_0:
             if complete:
                 _tell_scheduler(host, decision, shutdown_vote, drain_column, full_gc_vote)
-            step_id = None
-            if decision.step_id is not None and step_counter is not None and parallel.attn_dp_size > 1:
-                step_id = step_counter.last = decision.step_id
-            if batch is not None:
-                batch.dp_step_id = step_id
+            _number_the_step(batch, decision, step_counter, parallel)
         if attn._ENABLE_METRICS_DP_ATTENTION:
             if batch is not None:
-                batch.dp_cooperation_info = attn.DPCooperationInfo(decision.prefill_ranks) if complete else None
-            if host.since_0_5_23:
-                _record(host, batch, row, decision, synced, wait, sync_wait_carry)
+                _reset_metrics(host, batch, decision, complete)
+            if host.since_0_5_23 and synced:
+                _record_balance(host, batch, row, decision, wait, sync_wait_carry)
     except AttributeError as error:
         raise unknown("sglang", str(error)) from error
     return batch

@@ -20,27 +20,29 @@ from eeplan import Part, PlanError
 _ASCEND = "vllm-ascend"
 
 
-class _Format(NamedTuple):
+class _AscendPageFormat(NamedTuple):
     parts: tuple[str, ...]  # The last may be absent.
     heads_first_flag: str = ""  # the writer's flag for [block, head, token, size]
     refused_flags: tuple[str, ...] = ()  # of the writer
     refused_spec_flags: tuple[str, ...] = ()
 
 
-_KEYS_AND_VALUES = _Format(("key", "value"), heads_first_flag="use_bnsd_kv_cache")
-_MLA = _Format(("latent", "rope"), refused_flags=("enable_kv_nz", "fa_quant_layer", "use_flashmla"))
+_KEYS_AND_VALUES = _AscendPageFormat(("key", "value"), heads_first_flag="use_bnsd_kv_cache")
+_MLA = _AscendPageFormat(("latent", "rope"), refused_flags=("enable_kv_nz", "fa_quant_layer", "use_flashmla"))
 # With C8, a token's latent, rope and scales are one packed row, and so one part.
-_SPARSE_MLA = _Format(
+_SPARSE_MLA = _AscendPageFormat(
     ("latent", "rope"), refused_spec_flags=("cache_sparse_sfa_turboquant", "cache_sparse_sfa_hif8", "store_on_host")
 )
-_INDEXER = _Format(("key", "scale"), refused_spec_flags=("cache_sparse_li_c4",))
+_INDEXER = _AscendPageFormat(("key", "scale"), refused_spec_flags=("cache_sparse_li_c4",))
 
 # By the writer's exact class, below `vllm_ascend.attention`. Subclasses such as C8's write NZ pages.
-_FORMATS: Mapping[str, _Format] = {
+_FORMATS: Mapping[str, _AscendPageFormat] = {
     "attention_v1.AscendAttentionBackendImpl": _KEYS_AND_VALUES,
     "fa_v1.AscendFlashAttentionImpl": _KEYS_AND_VALUES,
     "fa3_v1.AscendFAImpl": _KEYS_AND_VALUES,
-    "flash_attention_v3.AscendFlashAttentionImpl": _Format(("key", "value"), heads_first_flag="use_hnd_kv_cache"),
+    "flash_attention_v3.AscendFlashAttentionImpl": _AscendPageFormat(
+        ("key", "value"), heads_first_flag="use_hnd_kv_cache"
+    ),
     "mla_v1.AscendMLAImpl": _MLA,
     "context_parallel.mla_cp.AscendMlaDCPImpl": _MLA,
     "sfa_v1.AscendSFAImpl": _SPARSE_MLA,
@@ -91,7 +93,7 @@ def _attention_cells(config: Any, cache: LayerCache, given: Any) -> Cells:
     return Cells(total_heads(config, cache), parts, tuple(views.values()))
 
 
-def _check_plain(cache: LayerCache, impl: Any, page_format: _Format) -> None:
+def _check_plain(cache: LayerCache, impl: Any, page_format: _AscendPageFormat) -> None:
     """A flag that is gone raises too: its pages could not be told from plain ones."""
     spec = cache.spec
     flags = [flag for flag in page_format.refused_flags if getattr(impl, flag)]

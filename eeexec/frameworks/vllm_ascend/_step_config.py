@@ -67,8 +67,8 @@ def moe_settings(host: Any, vllm_config: Any, draft: bool, ranks: int = 1) -> di
         return settings
 
     if device == "a5":  # there the original goes by the configured size, not the group's
-        pp = settings["pp"] = parallel.pipeline_parallel_size
-        ep = parallel.world_size_across_dp // pp
+        settings["pp"] = parallel.pipeline_parallel_size
+        ep = parallel.world_size_across_dp // parallel.pipeline_parallel_size
     settings["pcp"] = ep // ranks or 1
     settings["fixed_mc2_capacity"] = host.get_mc2_tokens_capacity() or 0
     if fused := int(host.get_ascend_config().enable_fused_mc2):

@@ -127,22 +127,23 @@ def _read(host: Any, vllm_config: Any, draft: bool, quantizations: tuple[str, ..
     profile = profile_of(host)
     parallel = vllm_config.parallel_config
     if not parallel.enable_expert_parallel or (group := host.get_ep_group()).world_size == 1:
-        return _selector(profile, main_is_moe, 1, 1, quantizations)
+        return _selector(profile, main_is_moe, experts=1, top_k=1, quantizations=quantizations)
     top_k = _top_k(vllm_config.model_config if draft_model is None else draft_model)
     fused = host.get_ascend_config().enable_fused_mc2 == 1
+    has_deepgemm = getattr(group, "_deepgemm_supported", False) is True
     return _selector(
         profile,
         main_is_moe,
-        max(_experts(vllm_config.model_config, profile), top_k),
-        top_k,
-        quantizations,
-        group.world_size,
-        parallel.world_size_across_dp // parallel.pipeline_parallel_size,
-        host.get_standard_mc2_capacity(parallel.tensor_parallel_size) or 0,
-        fused,
-        fused and bool(host.is_mega_moe_supported()),
-        getattr(group, "_deepgemm_supported", False) is True and bool(host.is_deepgemm_mega_moe_requested(vllm_config)),
-        getattr(vllm_config, "lora_config", None) is not None,
+        experts=max(_experts(vllm_config.model_config, profile), top_k),
+        top_k=top_k,
+        quantizations=quantizations,
+        ranks=group.world_size,
+        configured_ranks=parallel.world_size_across_dp // parallel.pipeline_parallel_size,
+        capacity=host.get_standard_mc2_capacity(parallel.tensor_parallel_size) or 0,
+        fused=fused,
+        mega_moe=fused and bool(host.is_mega_moe_supported()),
+        deepgemm=has_deepgemm and bool(host.is_deepgemm_mega_moe_requested(vllm_config)),
+        lora=getattr(vllm_config, "lora_config", None) is not None,
     )
 
 

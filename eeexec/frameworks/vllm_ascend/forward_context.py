@@ -92,7 +92,8 @@ def set_mc2_mask(vllm_config: Any, device: Any) -> None:
     ).mask_size
     old = host.get_mc2_mask()
     new = torch.zeros(size, dtype=torch.bool, device=device)
-    if size and (old is None or old.device != new.device or len(old) < size):
+    old_will_do = old is not None and old.device == new.device and len(old) >= size
+    if size and not old_will_do:
         host._reserved_mc2_mask = new
 
 
@@ -211,7 +212,8 @@ def set_ascend_forward_context(
         context.max_tokens_across_pcp = max_tokens_across_pcp
         context.eplb_heat_collection_status = eplb_heat_collection_status
         context.is_first_layer = True
-        context.prefetch_mlp_gate_up_proj = context.prefetch_mlp_down_proj = False
+        context.prefetch_mlp_gate_up_proj = False
+        context.prefetch_mlp_down_proj = False
         if buffer is None:
             yield
             return
@@ -294,7 +296,8 @@ def _extras_by_profile(
 
     counted = num_tokens is not None or attn_metadata is not None  # a context without either runs no model
     mask = None
-    if counted and (main_is_moe or comm is not None) and (buffer := _buffer(host, plan)):
+    runs_experts = counted and (main_is_moe or comm is not None)
+    if runs_experts and (buffer := _buffer(host, plan)):
         mask = buffer.write(plan)
     own_tokens = plan.tokens if counted else None
     extras = {

@@ -92,9 +92,10 @@ class SleepWakeupManager:
         with reading(_ASCEND):
             graphs = ("acl",) if self._runner().use_aclgraph else ()
         self.hccl._anchored()  # Refuses an unknown anchor before anything changes.
-        free = _npu().mem_get_info()[0]
+        free_before, _ = _npu().mem_get_info()
         self._apply(plans.plan_sleep(attrs.evolve(self.state, graphs=graphs)))
-        _log.info("Graphs and HCCL groups gave back %s.", format_bytes(_npu().mem_get_info()[0] - free))
+        free_after, _ = _npu().mem_get_info()
+        _log.info("Graphs and HCCL groups gave back %s.", format_bytes(free_after - free_before))
 
     def wakeup(self, tags: list[str] | None = None) -> None:
         self._apply(plans.plan_wake(self.state, tags=tags))
@@ -123,7 +124,8 @@ class AclGraphSleepWakeupManager:
     """The main, draft and draft-prefill graphs and their attention workspaces."""
 
     def __init__(self, vllm_config: Any, model_runner_getter: Callable[[], Any]) -> None:
-        self.vllm_config, self._runner = vllm_config, model_runner_getter
+        self.vllm_config = vllm_config
+        self._runner = model_runner_getter
 
     @staticmethod
     @reading(_ASCEND)

@@ -1,18 +1,20 @@
 """Apply a move plan to weight tensors: `stage` while the old placement serves, then `switch` in the pause."""
 
 import hashlib
-import math
 import reprlib
 import time
+import traceback
 from collections import deque
 from collections.abc import Callable, Sequence
-from datetime import timedelta
 from typing import Any
 
 import attrs
 import torch
 import torch.distributed as dist
 
+from eeexec.devices._backends import check_plain_bytes
+from eeexec.devices._streams import background, take_over
+from eeexec.devices._work import PeerCopy, Posting, Verb, finish, postings_for, until
 from eeexec.errors import ExecError, PeerError
 from eeexec.groups import Group
 from eeplan import PlanError
@@ -23,7 +25,6 @@ __all__ = ["StagedMoves", "stage"]
 
 Expert = Sequence[torch.Tensor]
 Reload = Callable[[int, int], Expert]
-Call = tuple[int | None, str, tuple[Any, ...]]  # The peer, a method of the process group, and its arguments.
 
 
 def stage(
@@ -42,10 +43,12 @@ def stage(
     the switch copies into the tensors that are there, for stacked weights and captured graphs.
 
     The call blocks, so run it in a thread, on a group that nothing else uses meanwhile. `timeout` bounds
-    it in seconds. A failure destroys `group`, which frees the peers. To abort, drop the result.
+    it in seconds. A failure destroys `group`, which frees the peers. To abort, drop the result. On an accelerator
+    it works on a stream of its own, after what the caller's stream holds, and has finished there when it returns.
     """
     staged = StagedMoves(plan, weights, group, reload, in_place, timeout)
-    staged._run(range(1))
+    with background(torch.device(group.device)):
+        staged._run(range(1))
     return staged
 
 
@@ -66,8 +69,13 @@ class StagedMoves:
             raise PlanError(
                 f"group has {group.size} ranks", f"pass a group of the members {plan.members}", field="group"
             )
-        self._plan, self._weights, self._group, self._timeout = plan, weights, group, seconds("timeout", timeout)
-        self._me, self._in_place = plan.members[group.rank], instance("in_place", in_place, bool)
+        self._plan = plan
+        self._weights = weights
+        self._group = group
+        self._device = torch.device(group.device)
+        self._timeout = seconds("timeout", timeout)
+        self._me = plan.members[group.rank]
+        self._in_place = instance("in_place", in_place, bool)
         self._rounds = plan.rounds
         self._moves = [move for move in plan.moves if self._me in (move.src, move.dst)]
         self._width = plan.new.slots_per_rank if self._me in plan.new_ranks else None
@@ -80,7 +88,7 @@ class StagedMoves:
         self._reload = reload
         least = plan.old.slots_per_rank if self._me < plan.old.ranks else 1
         least = max(least, self._width or 0) if in_place else least
-        self._forms = _forms(weights, plan.old.layers, least, group.device)
+        self._forms = _forms(weights, plan.old.layers, least, self._device)
         self._spare: dict[Move, Expert] = {}
         self._spent = False
 
@@ -95,6 +103,7 @@ class StagedMoves:
         if self._rounds > 1 and not self._group.alive:
             raise ExecError(f"group {self._group.name!r} is destroyed; keep it for all {self._rounds} rounds")
         self._spent = True
+        take_over((tensor for expert in self._spare.values() for tensor in expert), self._device)
         if self._width and not self._in_place:
             for slots in self._weights:
                 slots.extend([None] * (self._width - len(slots)))
@@ -108,16 +117,17 @@ class StagedMoves:
     def _run(self, rounds: range) -> None:
         deadline = time.monotonic() + self._timeout
         try:
-            if rounds.start == 0:
-                self._agree(self._digest(), deadline)
-            for number in rounds:
-                self._exchange(number, deadline)
-                if number:
-                    self._settle(number)
-            self._agree(0, deadline)  # A sender stays until its weights have arrived.
+            with self._group.guard(self._timeout):
+                if rounds.start == 0:
+                    self._agree(self._digest(), deadline)
+                for number in rounds:
+                    self._exchange(number, deadline)
+                    if number:
+                        self._settle(number)
+                self._agree(0, deadline)  # A sender stays until its weights have arrived.
         except BaseException:
-            self._spare.clear()
             self._group.destroy()
+            self._spare.clear()
             raise
 
     def _digest(self) -> int:
@@ -130,15 +140,16 @@ class StagedMoves:
         digests = torch.zeros(self._group.size, dtype=torch.int64, device=self._group.device)
         digests[self._group.rank] = digest
         options = dist.AllreduceOptions()
-        options.timeout = _until(deadline)  # Without it, destroying the group waits out the group's timeout.
-        self._communicate([(None, "allreduce", ([digests], options))], deadline)
+        options.timeout = until(deadline)  # Without it, destroying the group waits out the group's timeout.
+        self._communicate([Posting(None, lambda group: group.allreduce([digests], options))], deadline)
         for rank, theirs in zip(self._plan.members, digests.tolist(), strict=True):
             if theirs != digest:
                 raise PeerError(f"rank {rank} has another move plan, or weights of other shapes or types", rank)
 
     def _exchange(self, number: int, deadline: float) -> None:
         """One round. All ranks post in the plan's order, so libraries that ignore tags pair up too."""
-        calls, reloads = [], []
+        transfers = []
+        reloads = []
         for move in self._moves:
             if move.round != number:
                 continue
@@ -147,43 +158,49 @@ class StagedMoves:
             elif move.src == move.dst:
                 _copy(self._landing(move), self._weights[move.layer][move.src_slot])
             elif move.src == self._me:
-                calls += self._posts("send", self._weights[move.layer][move.src_slot], move.dst)
+                transfers += self._transfers("send", self._weights[move.layer][move.src_slot], move.dst)
             else:
-                calls += self._posts("recv", self._landing(move), move.src)
-        self._communicate(calls, deadline)
+                transfers += self._transfers("recv", self._landing(move), move.src)
+        self._communicate(postings_for(transfers, self._device), deadline)
         for move in reloads:
             expert = self._reload(move.layer, move.expert) if self._reload else ()
-            name, form = f"reload({move.layer}, {move.expert})", self._forms[move.layer]
+            name = f"reload({move.layer}, {move.expert})"
+            form = self._forms[move.layer]
             if [shape for shape, _ in _form(name, expert)] != [shape for shape, _ in form]:
                 raise PlanError(f"{name} gave {_form(name, expert)}", f"return tensors like {form}")
             _copy(self._landing(move), expert)
 
-    def _posts(self, verb: str, expert: Expert, peer: int) -> list[Call]:
+    def _transfers(self, verb: Verb, expert: Expert, peer: int) -> list[PeerCopy]:
         rank = self._plan.members.index(peer)
-        return [(peer, verb, ([t.detach().view(-1).view(torch.uint8)], rank, 0)) for t in expert if t.numel()]
+        return [PeerCopy(verb, t.detach().view(-1).view(torch.uint8), rank) for t in expert if t.numel()]
 
-    def _communicate(self, calls: list[Call], deadline: float) -> None:
-        """Post all calls, then wait for each. No work outlives this, since it would keep sockets open."""
+    def _communicate(self, postings: list[Posting], deadline: float) -> None:
+        """Post all of them, then wait for each. No work outlives this, since it would keep sockets open."""
         works: deque[tuple[int | None, Any]] = deque()
-        peer, group = None, self._group.process_group
+        group = self._group.process_group
+        rank = None
+        work = None
         try:
-            for peer, verb, arguments in calls:
-                works.append((peer, getattr(group, verb)(*arguments)))
+            for rank, post in postings:
+                works.append((rank, post(group)))
             while works:
-                peer = works[0][0]
-                works.popleft()[1].wait(_until(deadline))
+                rank, work = works.popleft()
+                finish(work, self._device, deadline)
         except RuntimeError as error:
+            peer = None if rank is None else self._plan.members[rank]
             who = "a rank" if peer is None else f"rank {peer}"
             message = f"moving experts: {who} failed, or missed the {self._timeout:g} s deadline ({error})"
+            traceback.clear_frames(error.__traceback__)  # They hold the work and the group too.
             raise PeerError(message, peer) from error
         finally:
-            del works, group
+            del works, work, group
 
     def _landing(self, move: Move) -> Expert:
         slots = self._weights[move.layer]
         if move.held_until is None and move.dst_slot < len(slots):
             return slots[move.dst_slot]  # type: ignore[no-any-return]
-        expert = self._spare[move] = tuple(torch.empty_like(tensor) for tensor in slots[0])
+        expert = tuple(torch.empty_like(tensor) for tensor in slots[0])
+        self._spare[move] = expert
         return expert
 
     def _settle(self, number: int) -> None:
@@ -193,10 +210,6 @@ class StagedMoves:
                 _copy(self._weights[move.layer][move.dst_slot], expert)
             else:
                 self._weights[move.layer][move.dst_slot] = expert
-
-
-def _until(deadline: float) -> timedelta:
-    return timedelta(milliseconds=max(1, math.ceil((deadline - time.monotonic()) * 1e3)))  # 0 means for ever.
 
 
 def _copy(into: Expert, source: Expert) -> None:
@@ -211,7 +224,7 @@ def _form(name: str, expert: object) -> list[tuple[tuple[int, ...], torch.dtype]
     return [(tuple(tensor.shape), tensor.dtype) for tensor in expert]
 
 
-def _forms(weights: list[list[Any]], layers: int, slots: int, device: str) -> list[Any]:
+def _forms(weights: list[list[Any]], layers: int, slots: int, device: torch.device) -> list[Any]:
     """The shapes and types of an expert's tensors in each layer, once `weights` is found usable."""
     if len(instance("weights", weights, list)) != layers:
         raise PlanError(f"weights has {len(weights)} layers", f"pass the plan's {layers}", field="weights")
@@ -226,8 +239,9 @@ def _forms(weights: list[list[Any]], layers: int, slots: int, device: str) -> li
             if _form(name, expert) != forms[-1]:
                 raise PlanError(f"{name} is {_form(name, expert)}", f"use tensors like slot 0's, {forms[-1]}")
             for tensor in expert:
-                if not tensor.is_contiguous() or tensor.device.type != device:
+                if not tensor.is_contiguous() or tensor.device != device:
                     raise PlanError(f"{name} is strided or on another device", f"use contiguous {device} tensors")
+                check_plain_bytes(name, tensor, field="weights")
                 if tensor.numel() and (owner := owners.setdefault(tensor.data_ptr(), name)) != name:
                     raise PlanError(f"{name} shares memory with {owner}", "give each slot its own tensors")
     return forms

@@ -43,7 +43,8 @@ class Rank:
 
 
 def _child(function: Callable[..., Any], me: Rank, args: tuple[Any, ...], parent: Connection) -> None:
-    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = LOOPBACK
+    os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
+    os.environ["NCCL_SOCKET_IFNAME"] = LOOPBACK
     torch.set_num_threads(1)
     try:
         parent.send((True, function(me, *args)))
@@ -61,7 +62,8 @@ def run(
     The function, its arguments and its result must pickle. An exception, a death or the deadline ends
     every process and raises `PeerError`. A rank in `may_die` that dies gives None instead.
     """
-    size, timeout = whole("size", size, 1, 1024), seconds("timeout", timeout)
+    size = whole("size", size, 1, 1024)
+    timeout = seconds("timeout", timeout)
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__])  # torch is imported once, not once a rank
     store = serve_store()

@@ -1,7 +1,8 @@
 """Applies `eeplan.sleep`'s plans to a worker's groups, graphs, regions and memory."""
 
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from itertools import pairwise
 from typing import Any, Protocol
 
@@ -12,7 +13,7 @@ from eeexec.errors import ExecError, PeerError
 from eeexec.groups import Group
 from eeplan import PlanError
 from eeplan import sleep as plans
-from eeplan._values import instance, one_of
+from eeplan._values import MAX_SECONDS, instance, one_of
 from eeplan.views import Record, Shown, format_bytes
 
 __all__ = ["MemoryHooks", "RegionHooks", "Report", "Sleeper"]
@@ -27,7 +28,6 @@ _METHODS: Mapping[type[plans.Action], str] = {
     plans.RestoreMemory: "restore",
     plans.RebuildDerived: "__call__",
     plans.Register: "register",
-    plans.CaptureGraphs: "capture",
 }
 
 
@@ -197,14 +197,30 @@ class Sleeper:
             self._state = plan.after if len(times) == len(plan.actions) else plan.after_failure(len(times))
         return Report(plan.actions, tuple(times), tuple(a - b for a, b in pairwise(used)), plan.reasons)
 
+    @contextmanager
+    def _guarded(self, passes: int = 1) -> Iterator[None]:
+        """For what waits on the device, where a dead peer's collective would never end."""
+        with ExitStack() as guards:
+            for group in self._things["groups"].values():
+                if isinstance(group, Group) and group.alive:
+                    guards.enter_context(group.guard(min(passes * group.timeout, MAX_SECONDS)))
+            yield
+
     def _do(self, action: plans.Action) -> None:
-        things, name = self._things, action.name
+        things = self._things
+        name = action.name
         match action:
             case plans.FinishSends():
-                while self.sends:
-                    self.sends.pop(0).wait()  # A send that failed is over too: a retry must not wait for it.
+                with self._guarded():
+                    while self.sends:
+                        self.sends.pop(0).wait()  # A send that failed is over too: a retry must not wait for it.
             case plans.Synchronize():
-                self._device.synchronize()
+                with self._guarded():
+                    self._device.synchronize()
+            case plans.CaptureGraphs():
+                graphs = things["graphs"][name]
+                with self._guarded(passes=1 + len(getattr(graphs, "buckets", ()))):
+                    graphs.capture()
             case plans.DropWorkspaces():
                 things["graphs"][name].drop_workspaces()
             case plans.DestroyGroup():

@@ -227,7 +227,7 @@ def test_torch_devices_and_engines(here):
     here.write("nixl/__init__.py", "nixl_agent = None")
     status, said = here.doctor()
     assert status == 0
-    assert said["torch"].startswith("warning: 2.9.1+cu128 with gloo, nccl -> eeplan is tested from torch 2.11")
+    assert said["torch"].startswith("warning: 2.9.1+cu128 with gloo, nccl -> eeplan is tested from torch 2.10")
     assert said["cuda"].startswith("ok: 2 x A, 1 x B") and re.match("warning: .*libhccl", said["npu"])
     assert re.match("warning: .*libibverbs.so.1.* -> install libibverbs", said["mooncake"])
     assert said["nixl"].startswith("ok")

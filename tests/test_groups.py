@@ -122,7 +122,7 @@ def _destroy_with_work_unanswered(me, peer_dies):
             os._exit(1)
         return _barrier(me, "destroyed")
     dist.all_reduce(torch.ones(1), group=group.process_group, async_op=True)
-    groups._GRACE = 0.5
+    groups._group._GRACE = 0.5
     group.destroy()
     me.store().set("destroyed/0", "")
     return group.alive

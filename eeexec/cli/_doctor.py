@@ -3,26 +3,36 @@
 Run it where the server runs, with the server's variables. Each part is really applied, in a process of its own that
 starts no server. The exit status is 1 if a finding is an error.
 
+With --device it also runs each path that touches a device, on this machine's devices or on torchrun's ranks, and
+prints a report to paste into a bug. That takes a few minutes, and needs devices that no server is using.
+
 examples:
   eeplan doctor
+  eeplan doctor --device cuda
+  torchrun --nproc-per-node 8 --no-python eeplan doctor --device npu
   EEPLAN=kv,experts eeplan doctor --json     a part that is asked for and does not fit is an error
 """
 
 import argparse
+import importlib.util
 import itertools
 import json
 import sys
+from collections.abc import Iterator
 
 from eeexec.cli import _findings
 from eeexec.cli._findings import Finding
 from eeplan import PlanError
 
 _LONGEST_TIMEOUT = 86400
+_CHECKS = ("pack", "torch", "mooncake", "nixl", "step", "sleep", "resize", "killed-peer")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--timeout", type=float, default=180, metavar="SECONDS", help="for each process that it starts (default: 180)")
+    add("--device", choices=("cpu", "cuda", "npu"), help="also run each device path on it")
+    add("--only", choices=_CHECKS, action="append", help="with --device, run this check alone; may be repeated")
     add("--json", action="store_true", help="print JSON instead of text")
 
 
@@ -39,6 +49,15 @@ def _count(findings: list[Finding], status: str) -> str:
     return f"{count} {status}" + ("" if count == 1 else "s")
 
 
+def _environment(timeout: float) -> Iterator[Finding]:
+    return itertools.chain(
+        _findings.variable(),
+        _findings.frameworks(timeout),
+        _findings.torch_and_devices(timeout),
+        _findings.engines(timeout),
+    )
+
+
 def run(args: argparse.Namespace) -> int:
     if not 0 < args.timeout <= _LONGEST_TIMEOUT:
         raise PlanError(
@@ -46,13 +65,25 @@ def run(args: argparse.Namespace) -> int:
             f"pass seconds above 0, up to {_LONGEST_TIMEOUT}",
             field="--timeout",
         )
+    if args.only and not args.device:
+        raise PlanError("--only chooses among the checks of a device", "add --device", field="--only")
+    if not args.device:
+        return _report(_environment(args.timeout), args)
+    if importlib.util.find_spec("torch") is None:
+        raise PlanError("--device needs torch", "install eeplan with its exec extra", field="--device")
+    from eeexec.cli._device_runs import Launcher, versions
+
+    launcher = Launcher(args.device, args.timeout)
+    checks = launcher.run([name for name in _CHECKS if name in (args.only or _CHECKS)])
+    if not launcher.speaks:
+        list(checks)
+        return 0  # Rank 0 gives the verdict. At a failure here, torchrun would end it before it has.
+    return _report(itertools.chain(versions(), checks, _environment(args.timeout)), args)
+
+
+def _report(found: Iterator[Finding], args: argparse.Namespace) -> int:
     findings = []
-    for finding in itertools.chain(
-        _findings.variable(),
-        _findings.frameworks(args.timeout),
-        _findings.torch_and_devices(args.timeout),
-        _findings.engines(args.timeout),
-    ):
+    for finding in found:
         findings.append(finding)
         if not args.json:
             _show(finding)

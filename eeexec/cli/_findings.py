@@ -14,7 +14,7 @@ from eeexec.frameworks._plugin import VARIABLE
 
 Status = Literal["ok", "absent", "warning", "error"]
 
-_OLDEST_TORCH = (2, 11)
+_OLDEST_TORCH = (2, 10)
 _INSTALL_TORCH = 'run pip install ".[exec]" in a clone of eeplan'
 
 
@@ -41,19 +41,21 @@ _PLUGINS = {
 }
 
 
-class _Engine(NamedTuple):
+class _TransferEngine(NamedTuple):
     module: str
     api: str
     install: str
 
 
 _ENGINES = {
-    "mooncake": _Engine(
+    "mooncake": _TransferEngine(
         "mooncake.engine",
         "TransferEngine",
-        "install libibverbs, and mooncake-transfer-engine (without CUDA, mooncake-transfer-engine-non-cuda)",
+        "install libibverbs, and mooncake-transfer-engine (for CUDA 12; add -cuda13, -npu or -non-cuda for the others)",
     ),
-    "nixl": _Engine("nixl", "nixl_agent", "pip install nixl (without CUDA, pip install --no-deps nixl nixl-cu12)"),
+    "nixl": _TransferEngine(
+        "nixl", "nixl_agent", "pip install nixl (without CUDA, pip install --no-deps nixl nixl-cu12)"
+    ),
 }
 
 
@@ -159,7 +161,7 @@ def frameworks(timeout: float) -> Iterator[Finding]:
             yield Finding("absent", name, "not installed")
 
 
-def _torch(outcome: _probes.Outcome) -> Finding:
+def _torch(outcome: _probes.ProbeOutcome) -> Finding:
     if not outcome.worked:
         return Finding("error", "torch", f"does not load: {outcome.text}", "reinstall torch")
     major_minor = tuple(map(int, re.findall(r"\d+", outcome.text)[:2]))
@@ -169,7 +171,7 @@ def _torch(outcome: _probes.Outcome) -> Finding:
     return Finding("ok", "torch", outcome.text)
 
 
-def _devices(kind: str, outcome: _probes.Outcome) -> Finding:
+def _devices(kind: str, outcome: _probes.ProbeOutcome) -> Finding:
     if not outcome.worked:
         return Finding("warning", kind, f"cannot be listed: {outcome.text}", "check its driver and its toolkit")
     if not outcome.text:

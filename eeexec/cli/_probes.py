@@ -30,7 +30,7 @@ _VLLMS_LOADER = ("vllm.plugins", "load_general_plugins")
 _LOADERS = {"vllm": _VLLMS_LOADER, "vllm-ascend": _VLLMS_LOADER, "sglang": ("sglang.srt.plugins", "load_plugins")}
 
 
-class Outcome(NamedTuple):
+class ProbeOutcome(NamedTuple):
     worked: bool
     text: str
 
@@ -81,9 +81,9 @@ def _serve(answers: str, probes: str) -> None:
     """The child. It answers in a file of its own, since frameworks print as they like."""
     for function, *arguments in json.loads(probes):
         try:
-            outcome = Outcome(True, globals()[function](*arguments))
+            outcome = ProbeOutcome(True, globals()[function](*arguments))
         except BaseException as error:
-            outcome = Outcome(False, _said(error))
+            outcome = ProbeOutcome(False, _said(error))
         with open(answers, "a") as file:
             print(json.dumps(outcome), file=file)
         if not outcome.worked:
@@ -105,7 +105,7 @@ def _ending(status: int | None, output: str, timeout: float) -> str:
     return f"the process {how}" + (f" after: {lines[-1][:300]}" if lines else "")
 
 
-def _run_child(probes: Sequence[Probe], timeout: float) -> list[Outcome]:
+def _run_child(probes: Sequence[Probe], timeout: float) -> list[ProbeOutcome]:
     """The outcomes up to the first failure."""
     environment = {name: value for name, value in os.environ.items() if name != _plugin.VARIABLE}
     with tempfile.TemporaryDirectory(prefix="eeplan-doctor-") as folder:
@@ -130,13 +130,13 @@ def _run_child(probes: Sequence[Probe], timeout: float) -> list[Outcome]:
                 os.killpg(child.pid, signal.SIGKILL)
             with contextlib.suppress(subprocess.TimeoutExpired):  # A process stuck in a driver outlives a kill.
                 child.wait(5)
-        outcomes = [Outcome(*json.loads(line)) for line in answers.read_text().splitlines()]
+        outcomes = [ProbeOutcome(*json.loads(line)) for line in answers.read_text().splitlines()]
         if len(outcomes) < len(probes) and all(outcome.worked for outcome in outcomes):
-            outcomes.append(Outcome(False, _ending(status, log.read_text(errors="replace"), timeout)))
+            outcomes.append(ProbeOutcome(False, _ending(status, log.read_text(errors="replace"), timeout)))
     return outcomes
 
 
-def run(probes: Sequence[Probe], timeout: float) -> Iterator[Outcome]:
+def run(probes: Sequence[Probe], timeout: float) -> Iterator[ProbeOutcome]:
     """The outcome of each probe, in order. After a failure, the rest get a new child when they are asked for."""
     while probes:
         outcomes = _run_child(probes, timeout)

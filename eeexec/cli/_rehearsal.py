@@ -6,7 +6,6 @@ its cache must be, including the bytes that the transfer must leave alone.
 
 import json
 import os
-import socket
 import sys
 import time
 from collections.abc import Iterator
@@ -19,6 +18,7 @@ import torch
 import torch.distributed as dist
 
 from eeexec import PeerError, local
+from eeexec.cli import _torchrun
 from eeexec.kv import Cache, Handle, Receiver, Sender
 from eeplan import Layout, PlanError, kv
 from eeplan._values import Ints
@@ -55,7 +55,7 @@ class Rehearsal:
             raise PlanError(
                 f"--device={self.device}, but torch finds no such device", "use --device cpu", field="--device"
             )
-        if "RANK" in os.environ and "MASTER_ADDR" in os.environ:
+        if _torchrun.is_launcher():
             return self._under_torchrun()
         need = sum(self._cache_bytes(side) for side in (self.routes.prefill, self.routes.decode))
         room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
@@ -79,9 +79,7 @@ class Rehearsal:
                 f"torchrun started {given} ranks, but the two layouts have {self.size}", f"start {self.size}"
             )
         store, rank, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=self.timeout)))
-        with socket.socket(type=socket.SOCK_DGRAM) as probe:  # sends nothing; finds the address that faces the master
-            probe.connect((os.environ["MASTER_ADDR"], 1))
-            host = probe.getsockname()[0]
+        host = _torchrun.host()
         return self._play(dist.PrefixStore("eeplan/rehearse", store), rank, int(os.environ.get("LOCAL_RANK", 0)), host)
 
     def _blocks(self, layout: Layout) -> dict[str, int]:
@@ -92,7 +90,8 @@ class Rehearsal:
         return counts
 
     def _cache_bytes(self, layout: Layout) -> int:
-        blocks, model = self._blocks(layout), self.routes.model
+        blocks = self._blocks(layout)
+        model = self.routes.model
         return sum(
             blocks[name] * share.block_size * len(layers) * len(heads) * model.group(name).cell_bytes
             for name, shards in layout.shards(model).items()
@@ -108,7 +107,8 @@ class Rehearsal:
             span = group.positions(self.tokens, self.tokens)
             tokens = np.arange(span.start, span.stop)
             holder, slots = deal(group, tokens, share, Blocks(0, tables[name].astype(np.uint32).tobytes()))
-            tokens, slots = tokens[holder == share.turn], slots[holder == share.turn]
+            tokens = tokens[holder == share.turn]
+            slots = slots[holder == share.turn]
             for layer in layers:
                 for part, tensor in zip(group.parts, cache.tensors[name, layer], strict=True):
                     actual = tensor.view(torch.uint8).flatten(0, 1)
@@ -118,7 +118,8 @@ class Rehearsal:
                     yield f"{name} layer {layer} {part.name}", actual, torch.from_numpy(wanted).to(cache.device)
 
     def _play(self, store: dist.Store, rank: int, local_rank: int, host: str) -> Result:
-        routes, device = self.routes, torch.device(self.device)
+        routes = self.routes
+        device = torch.device(self.device)
         if self.device != "cpu":
             device = torch.device(self.device, local_rank % getattr(torch, self.device).device_count())
             getattr(torch, self.device).set_device(device)
@@ -179,13 +180,15 @@ class _Crew:
 
     def _report(self, phase: str) -> None:
         if self.rank == 0 and time.monotonic() - self._spoke > 2:
-            self._spoke, moved = time.monotonic(), self.store.add(f"{phase}/bytes", 0)
+            self._spoke = time.monotonic()
+            moved = self.store.add(f"{phase}/bytes", 0)
             share = f": {format_bytes(moved)} of {format_bytes(self.total_bytes)}" if moved else "..."
             print(f"{phase}{share}", file=sys.stderr, flush=True)
 
     def meet(self, phase: str, value: object = None) -> list[Any]:
         """Wait for every rank, and return the value that each brought."""
-        keys, deadline = [f"{phase}/{rank}" for rank in range(self.size)], time.monotonic() + self.timeout
+        keys = [f"{phase}/{rank}" for rank in range(self.size)]
+        deadline = time.monotonic() + self.timeout
         self.store.set(keys[self.rank], json.dumps(value))
         while not self.store.check(keys):
             if time.monotonic() > deadline and (

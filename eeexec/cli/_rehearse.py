@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> int:
     if seconds("--timeout", args.timeout) > 86_400:
         raise PlanError(f"--timeout={args.timeout:g} is more than a day", "use 86400 or less", field="--timeout")
     if importlib.util.find_spec("torch") is None:
-        raise PlanError("rehearsing needs torch", "install eeplan with its exec extra, or: pip install 'torch>=2.11'")
+        raise PlanError("rehearsing needs torch", "install eeplan with its exec extra, or: pip install 'torch>=2.10'")
     from eeexec.cli._rehearsal import Rehearsal
 
     rehearsal = Rehearsal(routes, tokens, args.request_key, args.transport, args.device, args.timeout)

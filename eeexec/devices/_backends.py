@@ -3,8 +3,13 @@
 import ctypes
 import importlib
 import mmap
+import os
 import re
-from collections.abc import Callable, Sequence
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import wait
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -13,11 +18,21 @@ from typing import Any, Protocol
 import torch
 import torch.distributed as dist
 
+from eeexec._threads import in_thread
+from eeexec.devices._streams import side_stream
+from eeexec.devices._work import finish
 from eeexec.errors import ExecError
 from eeplan import PlanError
 from eeplan._values import instance, one_of
 
 Call = Callable[[], torch.Tensor]
+
+# Either library's watchdog ends a process whose peer has died, so our groups have none, and we keep the deadlines.
+_NO_NCCL_WATCHDOG = {"TORCH_NCCL_BLOCKING_WAIT": "1"}
+_HCCL_WATCHDOG_STOPPED = 2
+_HCCL_FLUSH_SECONDS = 1.0
+_NPU_PLAIN_FORMATS = (0, 2, 30)  # NCHW, ND and NCDHW, whose bytes lie as the strides say
+_environment_lock = threading.Lock()
 
 
 class Backend(Protocol):
@@ -54,6 +69,20 @@ def _wrap(store: dist.Store, name: str, backend: Any, kind: Any, device: str) ->
     group._register_backend(torch.device(device), kind, backend)
     group._set_group_name(name)  # type: ignore[arg-type]
     return group
+
+
+@contextmanager
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    """For settings that a group's constructor reads from the environment alone. Other groups keep the user's."""
+    with _environment_lock:
+        before = {name: os.environ[name] for name in variables if name in os.environ}
+        os.environ.update(variables)
+        try:
+            yield
+        finally:
+            for name in variables.keys() - before.keys():
+                del os.environ[name]
+            os.environ.update(before)
 
 
 class _Cpu:
@@ -99,11 +128,16 @@ class _Accelerator:
                 "'cpu' always works",
                 field="device",
             )
-        self._kind, self._api, self._graph = kind, api, graph
+        self._api = api
+        self._graph = graph
         self._index: int = api.current_device() if index is None else index
+        self.device = torch.device(kind, self._index)
 
     def _new_group(self, store: dist.Store, name: str, rank: int, size: int, timeout: float) -> dist.ProcessGroup:
         """A group with no communicator yet."""
+        raise NotImplementedError
+
+    def disconnect(self, group: dist.ProcessGroup) -> None:
         raise NotImplementedError
 
     def connect(self, store: dist.Store, name: str, rank: int, size: int, timeout: float) -> dist.ProcessGroup:
@@ -112,11 +146,15 @@ class _Accelerator:
         NCCL's eager connect makes sends to different peers queue behind each other, and asking HCCL for the
         communicator's name keeps the GIL.
         """
+        deadline = time.monotonic() + timeout
         group = self._new_group(store, name, rank, size, timeout)
-        with self._api.stream(self._api.Stream()):
-            probe = torch.zeros(1, device=f"{self._kind}:{self._index}")
-            dist.all_reduce(probe, group=group)
-            probe.item()
+        try:
+            with self._api.stream(side_stream(self.device, "connect")):
+                probe = torch.zeros(1, device=self.device)
+                finish(dist.all_reduce(probe, group=group, async_op=True), self.device, deadline)
+        except BaseException:
+            self.disconnect(group)
+            raise
         return group
 
     def connect_pair(self, store: dist.Store, name: str, rank: int, timeout: float) -> dist.ProcessGroup:
@@ -129,7 +167,8 @@ class _Accelerator:
 
         replays: list[Call] = []
         with self._api.device(self._index):
-            pool, stream = self._api.graph_pool_handle(), self._api.Stream()
+            pool = self._api.graph_pool_handle()
+            stream = side_stream(self.device, "capture")
             for call in calls:
                 self.synchronize()
                 with self._api.stream(stream):
@@ -163,7 +202,9 @@ class _Cuda(_Accelerator):
         options = dist.ProcessGroupNCCL.Options()
         options._timeout = timedelta(seconds=timeout)
         options.group_name = name  # type: ignore[assignment]
-        backend = dist.ProcessGroupNCCL(store, rank, size, options)
+        options.is_high_priority_stream = True  # Each communicator takes a stream. In this pool, none is the model's.
+        with _environment(_NO_NCCL_WATCHDOG):
+            backend = dist.ProcessGroupNCCL(store, rank, size, options)
         return _wrap(store, name, backend, dist.ProcessGroup.BackendType.NCCL, "cuda")
 
     def disconnect(self, group: dist.ProcessGroup) -> None:
@@ -191,11 +232,23 @@ class _Npu(_Accelerator):
         options._timeout = timedelta(seconds=timeout)
         options.group_id = name  # HCCL names the communicator after it.
         options.global_ranks_in_group = list(range(size))  # With none, it would replace the default group.
-        return _wrap(store, name, hccl(store, rank, size, options), dist.ProcessGroup.BackendType.CUSTOM, "npu")
+        backend = hccl(store, rank, size, options)
+        backend.set_watchdog_status(_HCCL_WATCHDOG_STOPPED)  # Its variables are read once, for the whole process.
+        return _wrap(store, name, backend, dist.ProcessGroup.BackendType.CUSTOM, "npu")
 
     def disconnect(self, group: dist.ProcessGroup) -> None:
-        self._api.set_device(self._index)
-        _hccl(group).shutdown()
+        """`shutdown` waits half an hour for a dead peer's kernels. Aborting keeps the GIL, so it comes second."""
+        hccl = _hccl(group)
+
+        def shut_down() -> None:
+            self._api.set_device(self._index)
+            hccl.shutdown()
+
+        outcome = in_thread(shut_down, "eeplan-group")
+        wait([outcome], _HCCL_FLUSH_SECONDS)
+        if not outcome.done() or outcome.exception():
+            self._api.set_device(self._index)
+            hccl.abort_hccl_comm("eeplan has given up on a peer")
 
     def communicator_name(self, group: dist.ProcessGroup) -> str:
         with self._api.device(self._index):
@@ -206,10 +259,30 @@ def _hccl(group: dist.ProcessGroup) -> Any:
     return group._get_backend(torch.device("npu"))
 
 
+def check_plain_bytes(name: str, tensor: torch.Tensor, *, field: str) -> None:
+    """Refuse an NPU's tiled formats, such as FRACTAL_NZ, of which a view as bytes is not the tensor."""
+    if tensor.device.type != "npu":
+        return
+    npu_format = int(importlib.import_module("torch_npu").get_npu_format(tensor))
+    if npu_format not in _NPU_PLAIN_FORMATS:
+        raise PlanError(
+            f"{name} has the tiled NPU format {npu_format}, so it cannot move as bytes",
+            "keep it as ND, with torch_npu.npu_format_cast(tensor, 2)",
+            field=field,
+        )
+
+
+def indexed(device: str) -> torch.device:
+    """`device` as every thread can name it: an accelerator has its index, by default this thread's current one."""
+    backend = get(device)
+    return backend.device if isinstance(backend, _Accelerator) else torch.device("cpu")
+
+
 def get(device: str) -> Backend:
     """The back end for "cpu", "cuda" or "npu". Without an index ("cuda:1"), this thread's current one."""
-    indexed = re.fullmatch(r"(\w+):([0-9]{1,4})", instance("device", device, str))
-    kind, index = (indexed[1], int(indexed[2])) if indexed else (device, None)
+    spelled = re.fullmatch(r"(?P<kind>\w+):(?P<index>[0-9]{1,4})", instance("device", device, str))
+    kind = spelled["kind"] if spelled else device
+    index = int(spelled["index"]) if spelled else None
     if one_of("device", kind, ("cpu", "cuda", "npu")) == "cpu":
         return _Cpu()
     return _Cuda(index) if kind == "cuda" else _Npu(index)

@@ -29,7 +29,9 @@ class Graphs:
         if not (callable(forward) and callable(inputs) and isinstance(buckets, Iterable)):
             raise PlanError("Graphs takes two functions, forward and inputs, then a collection of buckets")
         self.buckets = tuple(sorted({whole("buckets", bucket, 1) for bucket in buckets}))
-        self._forward, self._inputs, self._device = forward, inputs, get(device)
+        self._forward = forward
+        self._inputs = inputs
+        self._device = get(device)
         self._workspaces: dict[int, Sequence[torch.Tensor]] = {}
         self._replays: dict[int, Call] = {}
 
@@ -49,7 +51,8 @@ class Graphs:
                     f"inputs({bucket}) must return a tuple of tensors, each with {bucket} rows", field="inputs"
                 )
         replays = self._device.capture([partial(self._forward, *tensors) for tensors in workspaces.values()])
-        self._workspaces, self._replays = workspaces, dict(zip(workspaces, replays, strict=True))
+        self._workspaces = workspaces
+        self._replays = dict(zip(workspaces, replays, strict=True))
 
     @torch.inference_mode()
     def replay(self, bucket: int, *tensors: torch.Tensor) -> torch.Tensor:
@@ -79,7 +82,8 @@ class Graphs:
 
     def drop(self) -> None:
         """Let go of the graphs, their memory and their static inputs."""
-        self._workspaces, self._replays = {}, {}
+        self._workspaces = {}
+        self._replays = {}
 
 
 def _rows(tensor: object) -> int:

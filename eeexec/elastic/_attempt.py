@@ -29,6 +29,7 @@ class Hooks(Protocol):
         """In the background, with all of `resize.bridge`: fetch weights, touching none that serve.
 
         The result adopts them in the pause; an abort just drops it. `Experts.stage` does this for experts.
+        On an accelerator, background hooks run on a stream of their own, which has ended its work before the pause.
         """
 
     def kv_memory(self) -> int | None:
@@ -73,8 +74,9 @@ def destroy(groups: Iterable[Group]) -> None:
 
 
 def _reduce(group: Group, values: Iterable[int], op: dist.ReduceOp.RedOpType) -> list[int]:
-    tensor = torch.tensor(list(values), dtype=torch.int64, device=group.device)
-    dist.all_reduce(tensor, op, group.process_group)
+    with group.guard():
+        tensor = torch.tensor(list(values), dtype=torch.int64, device=group.device)
+        dist.all_reduce(tensor, op, group.process_group)
     return tensor.tolist()
 
 
@@ -91,8 +93,13 @@ class Attempt:
         address: tuple[str, int],
         timeout: float,
     ) -> None:
-        self.resize, self.member, self.hooks, self.serving = resize, member, hooks, serving
-        self.devices, self.address, self.timeout = devices, address, timeout
+        self.resize = resize
+        self.member = member
+        self.hooks = hooks
+        self.serving = serving
+        self.devices = devices
+        self.address = address
+        self.timeout = timeout
         self.over = threading.Event()
         self._spare: dict[str, Group] = {}  # The standby groups, and after the switch the retired ones.
         self._bridges: list[Group] = []
@@ -105,10 +112,12 @@ class Attempt:
         destroy([*self._bridges, *self._spare.values()])
 
     def connect(self) -> None:
-        store, members = connect_store(*self.address, self.timeout), self.resize.bridge
+        store = connect_store(*self.address, self.timeout)
+        members = self.resize.bridge
         key = f"elastic/{self.resize.epoch}/bridge"
         meet(store, self.resize.epoch, len(members), self.over.is_set)
-        rank, device = members.index(self.member), next(iter(self.devices.values()))
+        rank = members.index(self.member)
+        device = next(iter(self.devices.values()))
         self._bridges.append(Group(store, key, rank, len(members), device=device, timeout=self.timeout))
         if self.member in self.resize.after.ids:
             self._spare = connect(store, self.resize.after, self.member, self.devices, self.timeout)

@@ -82,7 +82,8 @@ class CoordinatorDriver(Driver[elastic.Coordinator]):
         """The notices since the last call. It waits up to `wait` seconds for news, by default not at all."""
         wait = seconds_or_zero("wait", wait)
         self._pump(0.0 if self._notices else wait)
-        notices, self._notices = self._notices, []
+        notices = self._notices
+        self._notices = []
         return notices
 
     def resize(self, size: int, *, hold: bool = False, **options: Any) -> elastic.Resize:

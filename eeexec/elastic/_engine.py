@@ -4,11 +4,13 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
+from contextlib import ExitStack
 from functools import partial
 
 import torch
 
-from eeexec import devices
+from eeexec.devices._backends import indexed
+from eeexec.devices._streams import background
 from eeexec.elastic._attempt import Attempt, Hooks, connect, destroy, meet
 from eeexec.elastic._member import MemberDriver
 from eeexec.errors import PeerError
@@ -17,14 +19,6 @@ from eeexec.sleep import Report
 from eeplan import PlanError, elastic
 from eeplan._values import instance
 from eeplan.elastic import protocol as p
-
-
-def _indexed(device: str) -> str:
-    """Background threads have chosen no device, so name the one that this thread has."""
-    devices.get(device)
-    if device == "cpu" or ":" in device:
-        return device
-    return f"{device}:{torch.get_device_module(device).current_device()}"
 
 
 class _GroupRunner:
@@ -51,10 +45,15 @@ class _GroupRunner:
             work()
             return None
         outcome: Future[None] = Future()
+        streams = [background(torch.device(device)) for device in dict.fromkeys(self._devices.values())]
 
         def in_background() -> None:
             try:
-                outcome.set_result(work())
+                with ExitStack() as entered:
+                    for stream in streams:
+                        entered.enter_context(stream)
+                    work()
+                outcome.set_result(None)
             except Exception as error:
                 outcome.set_exception(error)
             if attempt.over.is_set():
@@ -82,13 +81,8 @@ class _GroupRunner:
             thread.join(2.0)
 
     def _spawn(self, call: Callable[[], None]) -> None:
-        def run() -> None:
-            for device in map(torch.device, self._devices.values()):
-                torch.get_device_module(device).set_device(device)
-            call()
-
         self._threads = [thread for thread in self._threads if thread.is_alive()]
-        self._threads.append(threading.Thread(target=run, name="eeplan-elastic", daemon=True))
+        self._threads.append(threading.Thread(target=call, name="eeplan-elastic", daemon=True))
         self._threads[-1].start()
 
 
@@ -118,7 +112,7 @@ class EngineDriver(MemberDriver):
         wanted = {"ep": "cpu"} if groups is None else groups
         if not isinstance(wanted, Mapping) or not wanted:
             raise PlanError(f"groups={groups!r} names no group", "pass a mapping such as {'ep': 'cpu'}", field="groups")
-        self._devices = {instance("groups", name, str): _indexed(device) for name, device in wanted.items()}
+        self._devices = {instance("groups", name, str): str(indexed(device)) for name, device in wanted.items()}
         self._hooks = hooks
         self.groups: dict[str, Group] = {}
         self._tasks = _GroupRunner(hooks, self.groups, self._devices, self._new_attempt)
@@ -162,5 +156,12 @@ class EngineDriver(MemberDriver):
         self._tasks.join()
 
     def _new_attempt(self, resize: elastic.Resize) -> Attempt:
-        member = self.state.member
-        return Attempt(resize, member, self._hooks, self.groups, self._devices, self._link.address, self.deadlines.step)
+        return Attempt(
+            resize,
+            self.state.member,
+            self._hooks,
+            serving=self.groups,
+            devices=self._devices,
+            address=self._link.address,
+            timeout=self.deadlines.step,
+        )

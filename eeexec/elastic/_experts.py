@@ -8,18 +8,21 @@ import torch
 import torch.distributed as dist
 from numpy.typing import ArrayLike
 
+from eeexec.devices._streams import background
 from eeexec.errors import ExecError
 from eeexec.experts import stage
 from eeexec.groups import Group
 from eeplan import PlanError, elastic, experts
 from eeplan._values import instance
+from eeplan.experts._survival import LOSSES
 
 
 class Experts:
     """The experts of one rank. `weights[layer][slot]` holds expert `placement.slots[layer, rank, slot]`.
 
     `weights`, `reload`, `in_place` and `timeout` are as for `eeexec.experts.stage`, and `groups` as for
-    `experts.place`. A joiner has no `placement` until its first switch.
+    `experts.place`. A joiner has no `placement` until its first switch. Every resize is planned for the loss
+    that the first placement was made to survive.
     """
 
     def __init__(
@@ -38,30 +41,40 @@ class Experts:
             )
         self.weights = instance("weights", weights, list)
         self.placement = None if placement is None else instance("placement", placement, experts.Placement)
-        self._reload, self._groups, self._in_place, self._timeout = reload, groups, in_place, timeout
+        self._survive = "nothing" if placement is None else placement.survive
+        self._reload = reload
+        self._groups = groups
+        self._in_place = in_place
+        self._timeout = timeout
 
     def stage(self, resize: elastic.Resize, bridge: Group, loads: ArrayLike) -> Callable[[], None]:
         """`Hooks.stage`, given this rank's count of tokens in `loads[layer, expert]`.
 
         With tp > 1, every worker calls it, over a group of the workers of `resize.bridge` in that order.
         """
-        before, layers = instance("resize", resize, elastic.Resize).before, len(self.weights)
+        before = instance("resize", resize, elastic.Resize).before
+        layers = len(self.weights)
         counts = torch.tensor(np.asarray(loads), dtype=torch.float32, device=bridge.device)
         if counts.shape != (layers, before.experts):
             raise PlanError(
                 f"loads has shape {tuple(counts.shape)}", f"pass ({layers}, {before.experts})", field="loads"
             )
         shape = layers, before.size * before.tp, before.slots_per_rank
-        if (bridge.rank == 0 and self.placement is None) or (self.placement and self.placement.slots.shape != shape):
+        is_a_joiner = self.placement is None and bridge.rank > 0  # Rank 0 tells the joiners.
+        if not is_a_joiner and (self.placement is None or self.placement.slots.shape != shape):
             raise PlanError(
                 "placement does not describe the world that serves", f"pass one of shape {shape}", field="placement"
             )
         slots = torch.tensor(
             self.placement.slots if self.placement else np.zeros(shape, np.int64), device=bridge.device
         )
-        dist.broadcast(slots, group=bridge.process_group, group_src=0)
-        dist.all_reduce(counts, group=bridge.process_group)
-        plan = resize.plan_moves(slots.cpu().numpy(), counts.cpu().numpy(), groups=self._groups)
+        loss = torch.tensor([LOSSES.index(self._survive)], device=bridge.device)
+        with background(torch.device(bridge.device)), bridge.guard():
+            for known_to_the_first in (slots, loss):
+                dist.broadcast(known_to_the_first, group=bridge.process_group, group_src=0)
+            dist.all_reduce(counts, group=bridge.process_group)
+        self._survive = LOSSES[int(loss)]
+        plan = resize.plan_moves(slots.cpu().numpy(), counts.cpu().numpy(), groups=self._groups, survive=self._survive)
         staged = stage(plan, self.weights, bridge, reload=self._reload, in_place=self._in_place, timeout=self._timeout)
 
         def adopt() -> None:

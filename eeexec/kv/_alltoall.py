@@ -1,10 +1,12 @@
 """Regrouping heads among prefill ranks, for connectors that send whole decode heads from one rank."""
 
+import time
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
+from eeexec.devices._work import finish
 from eeexec.errors import PeerError
 from eeexec.groups import Group
 from eeplan import PlanError
@@ -31,7 +33,9 @@ def gather_heads(tensor: torch.Tensor, group: Group | dist.ProcessGroup, *, time
     options = dist.AllToAllOptions()
     options.timeout = timedelta(seconds=seconds("timeout", timeout))
     try:
-        ranks.alltoall_base(received, tensor, [], [], options).wait()
+        finish(ranks.alltoall_base(received, tensor, [], [], options), tensor.device, time.monotonic() + timeout)
     except RuntimeError as error:
         raise PeerError(f"the all-to-all among {size} prefill ranks failed: {error}") from error
+    if isinstance(group, Group) and not group.alive:  # An aborted collective raises nothing, and leaves garbage.
+        raise PeerError(f"group {group.name!r} was destroyed during an all-to-all")
     return torch.unflatten(received, 0, (size, len(tensor) // size)).transpose(0, 1).flatten(1, 2).contiguous()

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import torch
 
+from eeexec.devices._backends import check_plain_bytes
 from eeexec.kv._packing import Arenas
 from eeexec.kv._pieces import byte_views
 from eeexec.kv._tensors import extents_of
@@ -32,7 +33,9 @@ class Cache:
     def __init__(
         self, model: Model, layout: Layout, rank: int, tensors: Mapping[Any, torch.Tensor | Sequence[torch.Tensor]]
     ) -> None:
-        self.model, self.layout, self.rank = model, layout, rank
+        self.model = model
+        self.layout = layout
+        self.rank = rank
         self._shards = _shards(model, layout, rank)
         if not isinstance(tensors, Mapping):
             raise PlanError(
@@ -44,6 +47,8 @@ class Cache:
         for key, given in tensors.items():
             parts = (given,) if isinstance(given, torch.Tensor) else items(f"tensors[{key!r}]", given, 64)
             self.tensors[self._name(key)] = tuple(instance(f"tensors[{key!r}]", t, torch.Tensor) for t in parts)
+            for tensor in parts:
+                check_plain_bytes(f"tensors[{key!r}]", tensor, field="tensors")
         for name, shard in self._shards.items():
             if missing := [n for n in shard.layers if n < model.layers and (name, n) not in self.tensors]:
                 raise PlanError(

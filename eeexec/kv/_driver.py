@@ -16,6 +16,7 @@ import attrs
 import torch
 
 from eeexec._exit import at_exit
+from eeexec.devices._streams import side_stream
 from eeexec.errors import ExecError, PeerError
 from eeexec.kv._cache import Cache
 from eeexec.kv._engine import Engine
@@ -32,19 +33,21 @@ _TICK = 0.05  # seconds between looks at the timers
 _DIAL_SECONDS = 3.0
 
 
-class Driver:
+class ExchangeDriver:
     """With a `listener` it drives a sender, and otherwise a receiver. `machine` starts asleep."""
 
     def __init__(
         self, machine: Machine, cache: Cache, host: str, secret: bytes, listener: socket.socket | None
     ) -> None:
-        self.machine, self._cache, self._host = machine, cache, host
+        self.machine = machine
+        self._cache = cache
+        self._host = host
         self._role = "receiver" if listener is None else "sender"
         self._lock = threading.Condition()
         self._sleeping = threading.RLock()  # Waking is slow, and must not hold up the callers of `post`.
         self._closed = False
         self._device = torch.get_device_module(cache.device)
-        self._stream = self._device.Stream(cache.device) if cache.device.type != "cpu" else None
+        self._stream = side_stream(cache.device, "kv") if cache.device.type != "cpu" else None
         self._sockets = Sockets(listener, secret, self._advance)
         self._timers = Timers()
         self._workers = Workers(self._on_device, self._report_result)
@@ -64,7 +67,7 @@ class Driver:
             self._sockets.close()
             raise
         self._watcher.start()
-        at_exit(self, Driver.close)
+        at_exit(self, ExchangeDriver.close)
 
     # For callers
 
@@ -81,7 +84,8 @@ class Driver:
     def _post(self, event: p.Offered | p.Asked, queued: torch.Event | None) -> Request:
         self._advance(event)
         cancel = partial(self.report, p.Cancelled(event.use))
-        request = self._requests[event.use] = Request(event.name, event.timeout, self._cache._holding, cancel)
+        request = Request(event.name, event.timeout, self._cache._holding, cancel)
+        self._requests[event.use] = request
         if event.assignment is None:
             self._holds.add(event.use)
         if isinstance(event, p.Asked) and event.notice:
@@ -252,7 +256,6 @@ class Driver:
 
     @contextmanager
     def _on_device(self) -> Iterator[None]:
-        """All workers share one stream: torch has only 32, and deals them out in turn."""
         self._device.set_device(self._cache.device)
         with torch.inference_mode(), self._device.stream(self._stream):
             yield

@@ -8,7 +8,7 @@ from typing import Any, Self
 from eeexec.errors import ExecError
 from eeexec.groups import listen
 from eeexec.kv._cache import Cache
-from eeexec.kv._driver import CLOSE_SECONDS, Driver
+from eeexec.kv._driver import CLOSE_SECONDS, ExchangeDriver
 from eeexec.kv._handle import Handle, Stats
 from eeexec.transports import TRANSPORTS
 from eeplan import PlanError, _wire, kv
@@ -25,8 +25,8 @@ STAGING_BYTES = 128 * 2**20
 Addresses = Sequence[tuple[str, int]] | Mapping[int, tuple[str, int]]
 
 
-class _End:
-    _driver: Driver
+class _ExchangeEnd:
+    _driver: ExchangeDriver
 
     @property
     def stats(self) -> Stats:
@@ -54,7 +54,7 @@ class _End:
         return self._driver.machine.settings.timeout if timeout is None else seconds("timeout", timeout)
 
 
-class Sender(_End):
+class Sender(_ExchangeEnd):
     """Serves one prefill rank's `cache` on `host:port`. Port 0 picks a free one: read `address`.
 
     `transport` is "torch", "mooncake" or "nixl". `timeout` is each request's default deadline, and how long a
@@ -77,13 +77,15 @@ class Sender(_End):
         idle_timeout: float = 600.0,
     ) -> None:
         settings, profile = _plan(cache, transport, timeout, idle_timeout, staging_bytes, model_id)
-        host, port, key = _host("host", host), whole("port", port, 0, 65_535), _key(secret)
+        host = _host("host", host)
+        port = whole("port", port, 0, 65_535)
+        key = _key(secret)
         try:
             listener = listen(host, port)
         except OSError as error:
             raise ExecError(f"cannot listen on {host}:{port} ({error}); use a free port of this host") from error
         self._address = kv.Endpoint(host, listener.getsockname()[1])
-        self._driver = Driver(SenderState(settings, profile, awake=False), cache, host, key, listener)
+        self._driver = ExchangeDriver(SenderState(settings, profile, awake=False), cache, host, key, listener)
 
     @property
     def address(self) -> kv.Endpoint:
@@ -106,7 +108,7 @@ class Sender(_End):
         return self._driver.post(offer)
 
 
-class Receiver(_End):
+class Receiver(_ExchangeEnd):
     """Fills one decode rank's `cache`. The options that `Sender` has too mean the same here.
 
     On Mooncake and NIXL, `push=True` has senders write and `push=False` has this side read. Legs whose pieces
@@ -127,9 +129,11 @@ class Receiver(_End):
         secret: str | bytes | None = None,
         idle_timeout: float = 600.0,
     ) -> None:
-        settings, profile = _plan(cache, transport, timeout, idle_timeout, staging_bytes, model_id, push, min_piece)
+        settings, profile = _plan(
+            cache, transport, timeout, idle_timeout, staging_bytes, model_id, push=push, min_piece=min_piece
+        )
         machine = ReceiverState(settings, profile, awake=False)
-        self._driver = Driver(machine, cache, _host("host", host), _key(secret), None)
+        self._driver = ExchangeDriver(machine, cache, _host("host", host), _key(secret), None)
 
     def receive(self, name: str, transfer: kv.Transfer, senders: Addresses, *, timeout: float | None = None) -> Handle:
         """Get this rank's legs from ranks that `send` the same name and transfer.

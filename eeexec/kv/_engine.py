@@ -1,6 +1,8 @@
 """One generation: a transport with the cache and fresh staging registered, and its links. Every call may block."""
 
 import threading
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,15 +27,18 @@ class Engine:
     _staging: torch.Tensor
 
     def __init__(self, cache: Cache, profile: Profile, *, sending: bool, host: str, timeout: float) -> None:
-        self._cache, self._profile = cache, profile
-        self._sending, self._host, self._timeout = sending, host, timeout
+        self._cache = cache
+        self._profile = profile
+        self._sending = sending
+        self._host = host
+        self._timeout = timeout
         self._transport: Transport | None = None
         self._lock = threading.Lock()
         self._cards: dict[p.LinkId, str] = {}  # ours, until the link is made
         self._links: dict[p.LinkId, Link] = {}
 
     def open(self) -> Transport:
-        with self._lock:
+        with self._lock, _current(self._cache.device):  # On Ascend, Mooncake binds to the calling thread's device.
             if self._transport is None:
                 kind = TRANSPORTS[self._profile.transport]
                 self._staging = _allocate(SLOTS * self._profile.slot_bytes, self._cache.device)
@@ -63,7 +68,8 @@ class Engine:
         if effect.link not in self._cards:
             raise ExecError("there was no hello")
         try:
-            link = self._links[effect.link] = self.open().link(self._cards[effect.link], effect.card)
+            link = self.open().link(self._cards[effect.link], effect.card)
+            self._links[effect.link] = link
             if effect.copies and hasattr(link, "connect"):
                 link.connect()
         finally:
@@ -91,6 +97,10 @@ class Engine:
         local = self._staging.data_ptr() + effect.slot * self._profile.slot_bytes
         src, dst = (local, effect.remote) if self._sending else (effect.remote, local)
         link.move(kv.Descriptors(*np.array([[src], [dst], [effect.size]])))
+
+
+def _current(device: torch.device) -> AbstractContextManager[Any]:
+    return nullcontext() if device.type == "cpu" else torch.get_device_module(device).device(device.index)
 
 
 def _allocate(size: int, device: torch.device) -> torch.Tensor:

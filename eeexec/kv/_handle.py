@@ -71,7 +71,9 @@ class Handle:
         self._request = request
 
     def __repr__(self) -> str:
-        state = "in progress" if not self.done() else "done" if self.error is None else f"failed: {self.error}"
+        state = "in progress"
+        if self.done():
+            state = "done" if self.error is None else f"failed: {self.error}"
         return f"<Handle {self.name!r}, {self.moved_bytes:,} bytes moved, {state}>"
 
     @property

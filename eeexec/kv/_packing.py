@@ -1,9 +1,10 @@
 """Indexed copies between a cache and a staging buffer, by tables of addresses."""
 
+import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,13 +12,44 @@ import torch
 from eeexec.errors import ExecError
 from eeplan import kv
 from eeplan._values import Ints
-from eeplan.kv._rows import Rows, Table
+from eeplan.kv._rows import Rows, RowTable
 
 # Indexed copies cost by the element, so bytes are viewed as the widest type that they are aligned for.
 _WORDS = {16: torch.complex128, 8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
 _MAX_ARRAY_BYTES = 2**62  # numpy counts overlapping rows in full
 _BY_NUMPY = ("cpu",)  # It copies an opaque item whole, where torch goes word by word.
 _ONE_ADDRESS_SPACE = ("cpu", "cuda")
+
+
+class _Stretch(NamedTuple):
+    """The rows of a copy that lie in one storage, one after another."""
+
+    cache: torch.Tensor  # [unit, word]
+    cache_index: torch.Tensor
+    span: slice  # of its units among all of the copy's
+
+
+class _FlatCopy(NamedTuple):
+    """Cache and pack as contiguous tensors of equal units.
+
+    Indexing a strided view would make CANN copy all of it, and write all of it back over the model's own writes.
+    """
+
+    stretches: list[_Stretch]
+    pack: torch.Tensor
+    pack_index: torch.Tensor | None  # None if the units fill `pack` in order
+
+    def gather(self) -> None:
+        units = self.pack if self.pack_index is None else self.pack.new_empty(len(self.pack_index), self.pack.shape[1])
+        for cache, index, span in self.stretches:
+            torch.index_select(cache, 0, index, out=units[span])
+        if self.pack_index is not None:
+            self.pack.index_copy_(0, self.pack_index, units)
+
+    def scatter(self) -> None:
+        units = self.pack if self.pack_index is None else self.pack.index_select(0, self.pack_index)
+        for cache, index, span in self.stretches:
+            cache.index_copy_(0, index, units[span])
 
 
 class Arenas:
@@ -62,55 +94,56 @@ class Arenas:
         arenas, rows = self._follow(rows)
         if self._device.type in _BY_NUMPY:
             _on_cpu(rows, buffer.data_ptr() + offset, gather=True)
-            return
-        for cache, cache_index, pack, pack_index in arenas._flat_copies(rows, buffer, offset):
-            if pack_index is None:
-                torch.index_select(cache, 0, cache_index, out=pack)
-            else:
-                pack.index_copy_(0, pack_index, cache.index_select(0, cache_index))
+        else:
+            arenas._flat_copy(rows, buffer, offset).gather()
 
     def scatter(self, rows: Rows, buffer: torch.Tensor, offset: int = 0) -> None:
         arenas, rows = self._follow(rows)
         if self._device.type in _BY_NUMPY:
             _on_cpu(rows, buffer.data_ptr() + offset, gather=False)
-            return
-        for cache, cache_index, pack, pack_index in arenas._flat_copies(rows, buffer, offset):
-            cache.index_copy_(0, cache_index, pack if pack_index is None else pack.index_select(0, pack_index))
+        else:
+            arenas._flat_copy(rows, buffer, offset).scatter()
 
-    def _flat_copies(
-        self, rows: Rows, buffer: torch.Tensor, offset: int
-    ) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None]]:
-        """Cache and pack as contiguous `[n, width]` tensors with their indices; none for a pack that is in order.
+    def _flat_copy(self, rows: Rows, buffer: torch.Tensor, offset: int) -> _FlatCopy:
+        """One index serves all storages, so that each costs a single launch."""
+        storages = self._by_storage(rows)
+        pack = rows.pack.shifted(int(buffer.storage_offset()) + offset)
+        from_first = [table.starts - table.first for _, _, table in storages]
+        relative = rows.cache._replace(starts=np.concatenate(from_first))
+        width = math.gcd(relative.width, pack.width)
+        alignments = [math.gcd(base, table.first) for base, _, table in storages]
+        word = math.gcd(4 if self._device.type == "npu" else 16, width, pack.first, *alignments)
 
-        Indexing a strided view would make CANN copy all of it, and write all of it back over the model's own writes.
-        """
-        for base, storage, some in self._by_storage(rows):
-            cache = some.cache.shifted(-base)
-            pack = some.pack.shifted(int(buffer.storage_offset()) + offset)
-            width = math.gcd(cache.width, pack.width)
-            word = math.gcd(4 if self._device.type == "npu" else 16, width, base, cache.first, pack.first)
-            yield (
-                self._flat(storage, cache, width, word),
-                self._index(cache, width),
-                self._flat(buffer.untyped_storage(), pack, width, word),
-                None if pack.is_in_order else self._index(pack, width),
-            )
+        index = self._index(relative, width)
+        stretches = []
+        start = 0
+        for _, storage, table in storages:
+            span = slice(start, start + table.starts.size * table.row_bytes // width)
+            stretches.append(_Stretch(self._flat(storage, table, width, word), index[span], span))
+            start = span.stop
+        pack_index = None if pack.is_in_order else self._index(pack, width)
+        return _FlatCopy(stretches, self._flat(buffer.untyped_storage(), pack, width, word), pack_index)
 
-    def _by_storage(self, rows: Rows) -> Iterator[tuple[int, Any, Rows]]:
+    def _by_storage(self, rows: Rows) -> list[tuple[int, Any, RowTable]]:
+        """For each run of buffers in one storage: its address, the storage, and their rows counted from there."""
         owners = self._owners(rows)
         if self._device.type in _ONE_ADDRESS_SPACE and owners.min() < owners.max():
             base = int(self._bases[owners.min()])
-            yield base, torch._C._construct_storage_from_data_pointer(base, self._device, rows.cache.stop - base), rows
-            return
-        for owner in np.unique(owners):
-            yield int(self._bases[owner]), self._storages[owner], rows.of_buffers(owners == owner)
+            storage = torch._C._construct_storage_from_data_pointer(base, self._device, rows.cache.stop - base)
+            return [(base, storage, rows.cache.shifted(-base))]
+        runs = []
+        borders = [0, *(np.flatnonzero(np.diff(owners)) + 1), len(owners)]
+        for start, stop in itertools.pairwise(borders):
+            base = int(self._bases[owners[start]])
+            runs.append((base, self._storages[owners[start]], rows.of_buffers(slice(start, stop)).cache.shifted(-base)))
+        return runs
 
-    def _flat(self, storage: torch.UntypedStorage, table: Table, width: int, word: int) -> torch.Tensor:
+    def _flat(self, storage: torch.UntypedStorage, table: RowTable, width: int, word: int) -> torch.Tensor:
         shape = (table.stop - table.first) // width, width // word
         flat = torch.empty(0, dtype=_WORDS[word], device=self._device)
         return flat.set_(storage, table.first // word, shape, (width // word, 1))
 
-    def _index(self, table: Table, width: int) -> torch.Tensor:
+    def _index(self, table: RowTable, width: int) -> torch.Tensor:
         starts, within_row = (torch.from_numpy(units).to(self._device) for units in table.units(width))
         return (starts[:, None] + within_row).flatten()
 
@@ -125,7 +158,8 @@ def _on_cpu(rows: Rows, pack_address: int, *, gather: bool) -> None:
     pack = rows.pack.shifted(pack_address)
     cache, index = _overlapping_rows(rows.cache, step)
     if pack.is_in_order:
-        packed, pack_index = _array(pack, len(index), pack.row_bytes), None
+        packed = _array(pack, len(index), pack.row_bytes)
+        pack_index = None
     else:
         packed, pack_index = _overlapping_rows(pack, pack.step)
     if not gather:
@@ -136,13 +170,13 @@ def _on_cpu(rows: Rows, pack_address: int, *, gather: bool) -> None:
         packed[... if pack_index is None else pack_index] = cache[index]
 
 
-def _overlapping_rows(table: Table, step: int) -> tuple[np.ndarray[Any, Any], Ints]:
+def _overlapping_rows(table: RowTable, step: int) -> tuple[np.ndarray[Any, Any], Ints]:
     """An array with a row at every address that a row of `table` could have, and the numbers of those that it has."""
     index = (table.starts.ravel() - table.first) // step
     return _array(table, int(index.max()) + 1, step), index
 
 
-def _array(table: Table, count: int, step: int) -> np.ndarray[Any, Any]:
+def _array(table: RowTable, count: int, step: int) -> np.ndarray[Any, Any]:
     """`count` rows of opaque items. `tensor.numpy()` would forbid ever freeing the storage in place."""
     layout = {"shape": (count, *table.shape), "strides": (step, *table.strides), "typestr": f"|V{table.size}"}
     return np.asarray(SimpleNamespace(__array_interface__=layout | {"data": (table.first, False), "version": 3}))

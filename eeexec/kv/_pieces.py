@@ -15,12 +15,12 @@ def _as_bytes(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     if tensor[0, 0, 0].is_contiguous():
         item = tensor.element_size()
         shape = *tensor.shape[:3], math.prod(tensor.shape[3:]) * item
-        strides = [n * item for n in tensor.stride()[:3]]
+        strides = [*(n * item for n in tensor.stride()[:3]), 1]
         for axis in (2, 1, 0):  # An axis of length 1 may have any stride; give it the one that lets pieces join.
             if shape[axis] == 1:
-                strides[axis] = shape[3] if axis == 2 else shape[axis + 1] * strides[axis + 1]
+                strides[axis] = shape[axis + 1] * strides[axis + 1]
         view = torch.empty(0, dtype=torch.uint8, device=tensor.device)
-        yield view.set_(tensor.untyped_storage(), tensor.storage_offset() * item, shape, (*strides, 1))
+        yield view.set_(tensor.untyped_storage(), tensor.storage_offset() * item, shape, strides)
     else:
         for row in tensor.unbind(3):
             yield from _as_bytes(row)
@@ -28,11 +28,13 @@ def _as_bytes(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
 
 def byte_views(where: str, group: CacheGroup, shard: Shard, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """One layer's tensors, checked against the model, in the order of its cell."""
-    heads, block_size = len(shard.heads), shard.share.block_size
+    heads = len(shard.heads)
+    block_size = shard.share.block_size
     views: list[torch.Tensor] = []
     for given in tensors:
         tensor = given.unsqueeze(2) if given.dim() == 3 and heads == 1 else given
-        if tensor.dim() < 3 or not tensor.numel() or tensor.shape[2] != heads or block_size % tensor.shape[1]:
+        has_blocks_of_tokens = tensor.dim() >= 3 and tensor.numel() > 0 and block_size % tensor.shape[1] == 0
+        if not has_blocks_of_tokens or tensor.shape[2] != heads:
             raise PlanError(
                 f"{where} has shape {tuple(given.shape)}",
                 f"view it as [blocks, {block_size} tokens or a divisor of that, {heads} heads, ...], for instance "
@@ -61,7 +63,9 @@ def split_conv(conv: torch.Tensor, channels: Sequence[int], heads: Sequence[int]
     the order of memory, so both sides must store the same way round.
     """
     pairs = [(whole("channels", c, 1), whole("heads", h, 1)) for c, h in zip(channels, heads, strict=False)]
-    if conv.dim() != 3 or sum(channels) != conv.shape[1] or len(channels) != len(heads) or any(c % h for c, h in pairs):
+    fills_the_tensor = conv.dim() == 3 and sum(channels) == conv.shape[1]
+    has_whole_heads = len(channels) == len(heads) and all(c % h == 0 for c, h in pairs)
+    if not (fills_the_tensor and has_whole_heads):
         raise PlanError(
             f"channels={channels} and heads={heads} do not split a tensor of shape {tuple(conv.shape)}",
             "give counts that add up to its axis 1, each a multiple of its heads",

@@ -46,16 +46,18 @@ def need_descriptors(count: int) -> None:
         )
 
 
-class _Connection(NamedTuple):
+class _PeerSocket(NamedTuple):
     socket: socket.socket
     wire: Wire
 
 
 class Sockets:
     def __init__(self, listener: socket.socket | None, secret: bytes, report: Callable[[p.Event], None]) -> None:
-        self._listener, self._secret, self._report = listener, secret, report
+        self._listener = listener
+        self._secret = secret
+        self._report = report
         self._selector = selectors.DefaultSelector()
-        self._connections: dict[int, _Connection] = {}
+        self._connections: dict[int, _PeerSocket] = {}
         self._unflushed: set[int] = set()
         self._inbox = ctypes.create_string_buffer(_CHUNK)
         self._numbers = itertools.count()
@@ -73,7 +75,7 @@ class Sockets:
                 connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 30)
                 connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 5)
         wire = Wire(self._secret, secrets.token_bytes(NONCE_BYTES), sending=self._listener is not None)
-        self._connections[peer] = _Connection(connection, wire)
+        self._connections[peer] = _PeerSocket(connection, wire)
         self._selector.register(connection, selectors.EVENT_READ, peer)
         self._unflushed.add(peer)
 

@@ -16,7 +16,8 @@ class Timers:
         if effect.seconds is None:
             self._due.pop(effect.timer, None)
             return
-        self._due[effect.timer] = due = time.monotonic() + effect.seconds
+        due = time.monotonic() + effect.seconds
+        self._due[effect.timer] = due
         heapq.heappush(self._heap, (due, effect.timer))
         if len(self._heap) > 2 * len(self._due) + 64:
             self._heap = sorted((due, timer) for timer, due in self._due.items())

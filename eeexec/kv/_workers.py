@@ -16,8 +16,8 @@ _LINGER_SECONDS = 1.0
 Task = Callable[[], Any]
 
 
-class _Worker:
-    def __init__(self, work: Callable[["_Worker"], None]) -> None:
+class _WorkerThread:
+    def __init__(self, work: Callable[["_WorkerThread"], None]) -> None:
         self.inbox: queue.SimpleQueue[Hashable] = queue.SimpleQueue()  # None ends it.
         self.since = 0.0
         self.thread = threading.Thread(target=work, args=(self,), name="eeplan-kv-worker", daemon=True)
@@ -27,13 +27,14 @@ class Workers:
     """Tasks with one key run in order, and each result is given to `report`. Threads run inside `context()`."""
 
     def __init__(self, context: Callable[[], AbstractContextManager[Any]], report: Callable[[Any], None]) -> None:
-        self._context, self._report = context, report
+        self._context = context
+        self._report = report
         self._lock = threading.Lock()
         self._tasks: dict[Hashable, deque[Task]] = {}
         self._runnable: deque[Hashable] = deque()
-        self._workers: set[_Worker] = set()
-        self._idle: list[_Worker] = []
-        self._reporting: dict[Hashable, _Worker] = {}
+        self._workers: set[_WorkerThread] = set()
+        self._idle: list[_WorkerThread] = []
+        self._reporting: dict[Hashable, _WorkerThread] = {}
         self._closed = False
 
     def submit(self, key: Hashable, task: Task) -> None:
@@ -62,7 +63,7 @@ class Workers:
         for thread in threads:
             thread.join(max(deadline - time.monotonic(), 0))
 
-    def _dismiss(self, worker: _Worker) -> None:
+    def _dismiss(self, worker: _WorkerThread) -> None:
         self._idle.remove(worker)
         self._workers.remove(worker)
         worker.inbox.put(None)
@@ -79,7 +80,7 @@ class Workers:
     def _hire(self, now: float) -> bool:
         if sum(now < worker.since + _STUCK_SECONDS for worker in self._workers) >= _AT_ONCE:
             return False
-        worker = _Worker(self._work)
+        worker = _WorkerThread(self._work)
         try:
             worker.thread.start()
         except RuntimeError:  # Out of threads, for now.
@@ -88,7 +89,7 @@ class Workers:
         self._idle.append(worker)
         return True
 
-    def _work(self, worker: _Worker) -> None:
+    def _work(self, worker: _WorkerThread) -> None:
         with self._context():
             while (key := worker.inbox.get()) is not None:
                 result = self._tasks[key][0]()

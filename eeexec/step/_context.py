@@ -56,7 +56,8 @@ class MaskBuffer:
         """A view of the first `rows` cells. It is kept, as making one costs more than filling it."""
         view = self._views.get(rows)
         if view is None:
-            view = self._views[rows] = self.tensor[:rows]
+            view = self.tensor[:rows]
+            self._views[rows] = view
         return view
 
 
@@ -87,7 +88,9 @@ class ForwardContext:
         self.mc2_mask: torch.Tensor | None = None
         self.layer = layer
         self.is_first_layer = True
-        self.capturing = self.prefetch_gate_up = self.prefetch_down = False
+        self.capturing = False
+        self.prefetch_gate_up = False
+        self.prefetch_down = False
         self._buffer = None if plan.moe_comm is None else instance("buffer", buffer, MaskBuffer)
         self._token: Token[ForwardContext] | None = None
 
@@ -98,7 +101,8 @@ class ForwardContext:
             loop = asyncio._get_running_loop()
             self._runner: object = (loop and asyncio.current_task(loop)) or threading.get_ident()
             with buffer._lock:
-                outer = self._outer = buffer._holder
+                outer = buffer._holder
+                self._outer = outer
                 if outer is None or outer._runner == self._runner:
                     self.mc2_mask = buffer.write(self.plan)
                     buffer._holder = self
@@ -113,7 +117,9 @@ class ForwardContext:
         return self
 
     def __exit__(self, *_: object) -> None:
-        buffer, token, self._token = self._buffer, self._token, None
+        buffer = self._buffer
+        token = self._token
+        self._token = None
         if buffer is not None and buffer._holder is self:
             if self._outer is not None:
                 buffer.write(self._outer.plan)

@@ -2,6 +2,7 @@
 
 import operator
 import reprlib
+import time
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
+from eeexec.devices._work import finish
 from eeexec.errors import PeerError
 from eeexec.groups import Group
 from eeplan import PlanError
@@ -30,7 +32,8 @@ class DPSync:
 
     def __init__(self, config: SyncConfig, *, timeout: float | None = 60.0) -> None:
         self.config = instance("config", config, SyncConfig)
-        self._wait = () if timeout is None else (timedelta(seconds=seconds("timeout", timeout)),)
+        self._timeout = None if timeout is None else seconds("timeout", timeout)
+        self._wait = () if self._timeout is None else (timedelta(seconds=self._timeout),)
         self._options: dict[str, Any] = {
             "all_gather": c10d.AllgatherOptions(),
             "all_reduce": dist.AllreduceOptions(),
@@ -40,7 +43,8 @@ class DPSync:
         if self._wait:
             for options in self._options.values():
                 options.timeout = self._wait[0]
-        self._options["gather"].rootRank = self._options["broadcast"].rootRank = 0
+        self._options["gather"].rootRank = 0
+        self._options["broadcast"].rootRank = 0
         self._viewed: tuple[torch.Tensor | None, int, Any] = (None, 0, None)
         self._allocate()
 
@@ -101,9 +105,11 @@ class DPSync:
             self._wire.copy_(self._host, non_blocking=True)
         failure = None
         try:
-            self._collect(peers, collective)
+            self._collect(peers, collective, self._device_timeout(group) if on_device else None)
         except RuntimeError as error:
             failure = str(error)
+        if on_device and isinstance(group, Group) and not group.alive:
+            failure = "its group was destroyed meanwhile"  # An aborted collective raises nothing, and leaves garbage.
         if failure is not None:
             del peers, group  # a traceback must not keep the group's sockets open
             self._allocate()  # a late write from the failed collective must not land in the next one
@@ -123,13 +129,24 @@ class DPSync:
             self._viewed = (flags, flags.data_ptr(), view)
         return view
 
-    def _collect(self, peers: Any, collective: str) -> None:
+    def _device_timeout(self, group: Group | dist.ProcessGroup | None) -> float | None:
+        """A `Group` has no watchdog to keep its timeout. torch's own groups have."""
+        return group.timeout if self._timeout is None and isinstance(group, Group) else self._timeout
+
+    def _collect(self, peers: Any, collective: str, device_timeout: float | None) -> None:
         options = self._options
-        wait = self._wait
         if collective == "all_gather":
-            getattr(peers, _ALL_GATHER)(self._rows, self._row, options["all_gather"]).wait(*wait)
+            work = getattr(peers, _ALL_GATHER)(self._rows, self._row, options["all_gather"])
         elif collective == "gather_broadcast":
-            peers.gather([] if peers.rank() else [self._slots], [self._row], options["gather"]).wait(*wait)
-            peers.broadcast([self._rows], options["broadcast"]).wait(*wait)
+            work = peers.gather([] if peers.rank() else [self._slots], [self._row], options["gather"])
+            self._finish(work, device_timeout)
+            work = peers.broadcast([self._rows], options["broadcast"])
         else:
-            peers.allreduce([self._rows], options["all_reduce"]).wait(*wait)
+            work = peers.allreduce([self._rows], options["all_reduce"])
+        self._finish(work, device_timeout)
+
+    def _finish(self, work: Any, device_timeout: float | None) -> None:
+        if device_timeout is None:
+            work.wait(*self._wait)
+        else:
+            finish(work, self._wire.device, time.monotonic() + device_timeout)

@@ -25,10 +25,10 @@ import numpy as np
 from eeexec.errors import ExecError
 from eeexec.transports._protocol import Setup, library, poll
 from eeplan._values import whole
-from eeplan.kv import Descriptors
+from eeplan.kv import Descriptors, transfer_timeout_ms
 
 _INSTALL = (
-    "pip install mooncake-transfer-engine (without CUDA: mooncake-transfer-engine-non-cuda); "
+    "pip install mooncake-transfer-engine (for CUDA 12; add -cuda13, -npu or -non-cuda to the name for the others); "
     "it also needs libibverbs (apt-get install libibverbs1)"
 )
 
@@ -72,10 +72,13 @@ class Mooncake:
     push: ClassVar[bool] = False  # A read changes no other process, and may take many entries at once.
 
     def __init__(self, setup: Setup) -> None:
-        self.sending, self.timeout = setup.sending, setup.timeout
+        self.sending = setup.sending
+        self.timeout = setup.timeout
         self.engine = library("mooncake.engine", _INSTALL).TransferEngine()
         # "rdma" falls back on TCP where there is no RDMA device.
         protocol = "ascend" if setup.staging.device.type == "npu" else "rdma"
+        if protocol == "ascend":  # Mooncake's own default gives up while RDMA still retries.
+            os.environ["ASCEND_TRANSFER_TIMEOUT"] = str(transfer_timeout_ms(os.environ))
         has_fabric = protocol == "ascend" or glob.glob("/dev/infiniband/uverbs*")
         self.over_tcp = "MC_FORCE_TCP" in os.environ or not has_fabric
         self.has_tokens = self.over_tcp or protocol == "rdma"  # Ascend's transport reaches device memory alone.
@@ -111,14 +114,16 @@ class Mooncake:
 
 class _Segment:
     def __init__(self, owner: Mooncake, card: _Card) -> None:
-        self._owner, self._card = owner, card
+        self._owner = owner
+        self._card = card
         self._name: str | None = None
         self._broken = False
         self._sockets = 1  # the most that the engine may have opened for it
         self._inbox = owner.tokens[1 + next(owner.links) % _INBOXES]
 
     def connect(self) -> None:
-        owner, card = self._owner, self._card
+        owner = self._owner
+        card = self._card
         with owner.lock:
             zeros = "0" * owner.spellings[card.host, card.port]
             owner.spellings[card.host, card.port] += 1

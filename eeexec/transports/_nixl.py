@@ -35,14 +35,17 @@ class Nixl:
             raise PlanError(
                 f"transport='nixl' cannot reach a cache on {device}", "use 'mooncake' or 'torch'", field="transport"
             )
-        self.api = api = library("nixl", _INSTALL)
-        self.sending, self.timeout = setup.sending, setup.timeout
+        api = library("nixl", _INSTALL)
+        self.api = api
+        self.sending = setup.sending
+        self.timeout = setup.timeout
         self.place = device.type == "cuda", device.index or 0
         self.peers: Counter[str] = Counter()  # A peer's new link may open before its old one has closed.
         self.unused: dict[str, None] = {}  # peers with no link, oldest first
         self.lock = threading.Lock()
         config = api.nixlAgentConfig()
-        config.useProgThread, config.pthrDelay = True, _NAP_MICROSECONDS
+        config.useProgThread = True
+        config.pthrDelay = _NAP_MICROSECONDS
         config.syncMode = api.NIXL_THREAD_SYNC_RW
         spans = [(region.start, region.size, self.place[1], "") for region in setup.regions]
         self._regions = api.nixlRegDList(api.VRAM_SEG if self.place[0] else api.DRAM_SEG, spans)
@@ -69,13 +72,15 @@ class Nixl:
 class _Remote:
     def __init__(self, owner: Nixl, card: str) -> None:
         cuda, index, metadata = json.loads(card)
-        self._owner, self._place = owner, (bool(cuda), whole("the peer's device", index))
+        self._owner = owner
+        self._place = (bool(cuda), whole("the peer's device", index))
         self._metadata = base64.b64decode(metadata, validate=True)
         self._name: str | None = None
         self._sound = True
 
     def _list(self, place: tuple[bool, int], addresses: Ints, lengths: Ints) -> Any:
-        api, rows = self._owner.api, np.column_stack([addresses, lengths, np.full_like(lengths, place[1])])
+        api = self._owner.api
+        rows = np.column_stack([addresses, lengths, np.full_like(lengths, place[1])])
         return api.nixlXferDList(api.VRAM_SEG if place[0] else api.DRAM_SEG, rows)
 
     def connect(self) -> None:
@@ -87,7 +92,8 @@ class _Remote:
             owner.unused.pop(self._name, None)
 
     def move(self, descriptors: Descriptors) -> None:
-        owner, api = self._owner, self._owner.api
+        owner = self._owner
+        api = self._owner.api
         if self._name is None:
             self.connect()
         self._sound = False

@@ -5,17 +5,20 @@ that the sender serves.
 """
 
 import json
+import time
 import uuid
-from datetime import timedelta
+from contextlib import nullcontext
 from typing import ClassVar
 
 import torch
 import torch.distributed as dist
 
 from eeexec import devices
+from eeexec.devices._work import finish
 from eeexec.errors import ExecError
 from eeexec.groups import connect_store, serve_store
-from eeexec.transports._protocol import Setup, poll
+from eeexec.transports._protocol import Setup
+from eeexec.transports._turns import PairTurns
 from eeplan.kv import Descriptors
 
 
@@ -44,12 +47,15 @@ class Torch:
 
 class _Pair:
     def __init__(self, setup: Setup, name: str, store: dist.Store) -> None:
-        self._setup, self._keys = setup, dist.PrefixStore(name, store)
+        self._setup = setup
+        self._keys = dist.PrefixStore(name, store)
         self._device = devices.get(str(setup.staging.device))
-        # NCCL's watchdog ends the process at the group's timeout, so `move` must give up well before it.
-        patience = setup.timeout if setup.staging.is_cpu else 2 * setup.timeout + 10
-        self._group = self._device.connect_pair(self._keys, name, 0 if setup.sending else 1, patience)
+        self._group = self._device.connect_pair(self._keys, name, 0 if setup.sending else 1, setup.timeout)
+        self._turns: PairTurns | None = None
         try:
+            if not setup.staging.is_cpu:
+                deadline = time.monotonic() + setup.timeout
+                self._turns = PairTurns(setup.staging.device, self._keys, setup.sending, deadline)
             self._prove(name)
         except BaseException:
             self.close()
@@ -69,14 +75,14 @@ class _Pair:
         self._transfer(staging[start : start + descriptors.total_bytes])
 
     def _transfer(self, tensor: torch.Tensor) -> None:
-        work = self._group.send([tensor], 1, 0) if self._setup.sending else self._group.recv([tensor], 0, 0)
-        if not tensor.is_cpu:  # There `wait` only orders streams; on gloo it alone sees the end.
-            poll(work.is_completed, self._setup.timeout)
-        work.wait(timedelta(seconds=self._setup.timeout))
+        deadline = time.monotonic() + self._setup.timeout
+        with nullcontext() if self._turns is None else self._turns.both(deadline):
+            work = self._group.send([tensor], 1, 0) if self._setup.sending else self._group.recv([tensor], 0, 0)
+            finish(work, tensor.device, deadline)
 
     def close(self) -> None:
         self._device.disconnect(self._group)
         if self._setup.sending:
             for key in self._keys.list_keys():
                 self._keys.delete_key(key)
-        del self._group, self._keys, self._setup
+        del self._group, self._keys, self._turns, self._setup

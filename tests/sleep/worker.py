@@ -40,20 +40,20 @@ class Registration:
 
 
 class Worker:
-    """`reduce(tensor, communicator_name)` stands for an MC2 kernel; `tensors` is where tensors live."""
+    """`reduce(tensor, communicator_name)` stands for an MC2 kernel."""
 
-    def __init__(self, me, device="cpu", *, tensors=None, reduce=None, cache_rows=8, anchor=None):
-        tensors, self.reduce = tensors or device, reduce
+    def __init__(self, me, device="cpu", *, reduce=None, cache_rows=8, anchor=None):
+        self.reduce = reduce
         self.groups = {name: me.group(name, device=device) for name in ("tp", "ep")}
         seeded = lambda: torch.Generator().manual_seed(me.rank)  # noqa: E731
-        self.weights = Block(lambda: torch.randn(WIDTH, WIDTH, generator=seeded()), tensors)
-        self.cache = Block(lambda: torch.full((cache_rows, WIDTH), 0.5), tensors)
+        self.weights = Block(lambda: torch.randn(WIDTH, WIDTH, generator=seeded()), device)
+        self.cache = Block(lambda: torch.full((cache_rows, WIDTH), 0.5), device)
         self.region = Registration(self.cache)
         self.refresh()
         self.rebuild()
-        self.input = torch.linspace(-1, 1, 3 * WIDTH, device=tensors).view(3, WIDTH)
+        self.input = torch.linspace(-1, 1, 3 * WIDTH, device=device).view(3, WIDTH)
         self.graphs = Graphs(
-            self.forward, lambda rows: (torch.zeros(rows, WIDTH, device=tensors),), (1, 4), device=device
+            self.forward, lambda rows: (torch.zeros(rows, WIDTH, device=device),), (1, 4), device=device
         )
         self.graphs.capture()
         self.sleeper = Sleeper(

@@ -139,7 +139,7 @@ def test_a_group_that_has_lost_a_rank_goes_on_and_shows_no_row_of_an_earlier_ste
     config, collectives = SyncConfig(dp=3, row_width=16), []
     sync, row = DPSync(config), step.sync_row(config, DECODE)
 
-    def collect(peers, collective):
+    def collect(peers, collective, device_timeout):
         collectives.append(collective)
         for slot in sync._slots[: peers.size()]:
             slot.copy_(sync._row)

@@ -1,47 +1,51 @@
-"""The NPU back end against the strict fake, and all that it called there against torch_npu's wheels."""
+"""Every call that eeplan makes on the simulated NPU, against torch_npu's wheels."""
 
 import ast
 import inspect
 
 import pytest
 
-from eeexec import local
+from eeexec.experts import stage
+from tests.devices import harness, simulator, work
 from tests.peers import wheel
-from tests.sleep import fake_npu
-from tests.sleep.worker import Worker, cycle_every_way
+from tests.sleep.worker import Worker
 
-VERSIONS = ("2.11.0", "2.13.0")
+VERSIONS = ("2.10.0", "2.13.0")
+COMPILED = {
+    "ProcessGroupHCCL": "torch_npu._C._distributed_c10d.",
+    "get_hccl_comm_name": ".",
+    "set_watchdog_status": ".",
+    "batch_isend_irecv": "_group.",
+    "abort_hccl_comm": ".",
+}
+USERS = (
+    "__init__",
+    "_init/registry/distributed",
+    "profiler/profiler_interface",
+    "npu/_recovery",
+    "distributed/distributed_c10d",
+)
 
 
-def _on_the_fake(me):
-    fake_npu.install().set_device(me.rank + 1)
-    worker = Worker(me, "npu", tensors="cpu", reduce=fake_npu.mc2_all_reduce)
-    found = {"output": cycle_every_way(me, worker), "refusals": []}
-    found["devices"] = {group.device for group in fake_npu.communicators.values()}
-    found["freed"] = worker.sleeper.sleep().freed_bytes
+def _use_everything(me):
+    simulator.calls.clear()
+    work.move_a_cache(me)
+    worker = Worker(me.local, "npu")
+    worker.sleeper.sleep()
     worker.sleeper.wake()
-    for behind_its_back in (worker.groups["ep"].destroy, lambda: worker.weights.release(False)):
-        behind_its_back()
-        with pytest.raises(RuntimeError) as caught:
-            worker.graphs.replay(4, worker.input)
-        found["refusals"].append(str(caught.value))
-    return {**found, "calls": fake_npu.calls}
+    worker.step()
+    group = me.group()
+    stage(work.SWAP, work.weights_of(me, work.SWAP.old), group, timeout=harness.LONG).switch()
+    if me.rank == 0:
+        work.launch_a_step(group)  # The peer never does, so this must be aborted.
+        group.destroy()
+        harness.eventually(lambda: ("abort_hccl_comm", 1, ()) in simulator.calls, "it was not aborted")
+    return simulator.calls
 
 
 @pytest.fixture(scope="module")
-def ranks():
-    return local.run(_on_the_fake, 2)
-
-
-def test_every_kind_of_cycle_works_on_each_ranks_own_device(ranks):
-    assert ranks[0]["output"] == ranks[1]["output"]
-    assert [rank["devices"] for rank in ranks] == [{1}, {2}]
-    assert ranks[0]["freed"] == 2 * 2**20
-
-
-def test_the_fake_refuses_a_destroyed_group_and_a_stale_graph(ranks):
-    group, graph = ranks[0]["refusals"]
-    assert "is destroyed" in group and "stale graph" in graph
+def calls():
+    return harness.run(_use_everything, 2, "npu")[0][0]
 
 
 def _signature(node):
@@ -74,17 +78,16 @@ class Published:
         (exported,) = (n.value for n in trees[0].body if ast.unparse(n).startswith("__all__ ="))
         exported = ast.literal_eval(exported)
         self.defined = {n.name: n for tree in trees for n in tree.body if getattr(n, "name", "") in exported}
-        users = ("_init/registry/distributed.py", "profiler/profiler_interface.py")
-        self.uses = [node for name in users for node in ast.walk(ast.parse((root / name).read_text()))]
+        users = [path for name in USERS if (path := root / f"{name}.py").exists()]
+        self.uses = [node for path in users for node in ast.walk(ast.parse(path.read_text()))]
 
     def accepts(self, name, positional, keywords):
         if name.startswith("Options."):
             assigned = {ast.unparse(node.targets[0]) for node in self.uses if isinstance(node, ast.Assign)}
             return name.replace("Options", "pg_options") in assigned
-        compiled = {"ProcessGroupHCCL": "torch_npu._C._distributed_c10d.", "get_hccl_comm_name": "."}
-        if name in compiled:
+        if name in COMPILED:
             calls = (node for node in self.uses if isinstance(node, ast.Call))
-            spelled = compiled[name] + name
+            spelled = COMPILED[name] + name
             return any(
                 ast.unparse(c.func).endswith(spelled)
                 and len(c.args) == positional
@@ -101,9 +104,9 @@ class Published:
 
 
 @pytest.mark.parametrize("version", VERSIONS)
-def test_every_call_fits_the_published_wheel(ranks, version):
-    published, calls = Published(version), ranks[0]["calls"]
-    assert {name for name, _, _ in calls} > set(fake_npu.NPU)
+def test_every_call_fits_the_published_wheel(calls, version):
+    published = Published(version)
+    assert {name for name, _, _ in calls} > {*simulator.API, *COMPILED}
     drop_in = {("synchronize", 0, ()), ("mem_get_info", 0, ())}
     assert [call for call in calls | drop_in if not published.accepts(*call)] == []
     wrong = [

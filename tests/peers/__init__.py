@@ -37,19 +37,32 @@ def wheel(name, version=None):
     version = version or VERSIONS[name]
     root = CACHE / f"{name}-{version}"
     if not root.exists():
-        CACHE.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
-            download = ["download", "-q", "--no-deps", "--only-binary", ":all:", "--python-version", "3.11"]
-            download += [f"--platform={platform}" for platform in PLATFORMS]
-            command = [sys.executable, "-m", "pip", *download, "-d", scratch, f"{name}=={version}"]
-            subprocess.run(command, check=True, timeout=280)
-            (path,) = Path(scratch).glob("*.whl")
-            with zipfile.ZipFile(path) as archive:
-                sources = [n for n in archive.namelist() if n.endswith((".py", ".pyi"))]
-                archive.extractall(Path(scratch, "files"), sources)
-            try:
-                Path(scratch, "files").rename(root)
-            except OSError:
-                if not root.exists():  # Otherwise another process was quicker.
-                    raise
+        _download(name, version, root)
     return root
+
+
+def metadata(name, version):
+    """The text of a wheel's METADATA."""
+    root = wheel(name, version)
+    if not (root / "METADATA").exists():  # An older checkout filled the cache.
+        _download(name, version, root)
+    return (root / "METADATA").read_text(encoding="utf-8")
+
+
+def _download(name, version, root):
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
+        download = ["download", "-q", "--no-deps", "--only-binary", ":all:", "--python-version", "3.11"]
+        download += [f"--platform={platform}" for platform in PLATFORMS]
+        command = [sys.executable, "-m", "pip", *download, "-d", scratch, f"{name}=={version}"]
+        subprocess.run(command, check=True, timeout=280)
+        (path,) = Path(scratch).glob("*.whl")
+        files = Path(scratch, "files")
+        with zipfile.ZipFile(path) as archive:
+            archive.extractall(files, [n for n in archive.namelist() if n.endswith((".py", ".pyi"))])
+            (own,) = (n for n in archive.namelist() if n.endswith(".dist-info/METADATA") and n.count("/") == 1)
+            (files / "METADATA").write_bytes(archive.read(own))
+        try:
+            files.rename(root)
+        except OSError:  # Another process was quicker.
+            (files / "METADATA").replace(root / "METADATA")

@@ -11,7 +11,7 @@ from eeplan.deployment._forms._data import Document, flags_of
 from eeplan.deployment._forms._documents import Documents
 from eeplan.deployment._forms._runbook import Block
 from eeplan.deployment._gaps import brief
-from eeplan.deployment._launch import DP_LAUNCHER, Launch, Script, check_count, file_name
+from eeplan.deployment._launch import DP_LAUNCHER, MENTIONS_A_LAUNCH, Launch, Script, check_count, file_name
 from eeplan.deployment._shell._outside import beside
 from eeplan.errors import PlanError
 
@@ -55,6 +55,8 @@ class Gathering:
         try:
             return _shell.read(script, self._files, given)
         except PlanError as error:
+            if error.field != "work" and len(self._files.scripts) > 1 and not MENTIONS_A_LAUNCH.search(script.text):
+                return _shell.Reading([], [])  # If another script needs it, that one fails.
             if not script.place.is_excerpt or error.field == "work":
                 raise
             message = f"this block was not checked, as it is not shell ({error.cause}); {error.cure}"
@@ -64,24 +66,33 @@ class Gathering:
 
     def _take(self, readings: Sequence[tuple[Script, _shell.Reading]]) -> None:
         lines = [launch for _, reading in readings for launch in reading.launches if launch.program == DP_LAUNCHER]
-        templates = (
-            [_dp_launcher.as_template(script, reading.launches) for script, reading in readings] if lines else []
-        )
+        templates = [
+            each for script, reading in readings for each in _dp_launcher.templates_in(script, reading.launches)
+        ]
         were_run: set[tuple[str, int]] = set()
         ranks: list[_shell.Reading] = []
 
-        def run_template(script: Script, arguments: Mapping[str, str]) -> None:
-            were_run.add((script.file, script.line))
-            ranks.append(self._read(script, arguments))
+        def run_template(template: _dp_launcher.Template, arguments: Mapping[str, str]) -> None:
+            were_run.add((template.script.file, template.script.line))
+            launches, findings = self._read(template.script, arguments)
+            ranks.append(_shell.Reading([each for each in launches if each.line == template.line], findings))
             check_count(len(ranks))
 
-        self.findings += _dp_launcher.run(lines, [each for each in templates if each], run_template)
-        if not any(templates):
+        self.findings += _dp_launcher.run(lines, templates, run_template)
+        if not templates:
             self.wanted.update(beside(line.file, _dp_launcher.TEMPLATE) for line in lines)
-        for reading in [*(reading for s, reading in readings if (s.file, s.line) not in were_run), *ranks]:
-            self.launches += [launch for launch in reading.launches if launch.program != DP_LAUNCHER]
-            self.findings += reading.findings
+        for script, reading in readings:
+            is_a_template = (script.file, script.line) in were_run
+            filled_in = {each.line for each in templates if is_a_template and each.script is script}
+            self._add(reading, without_lines=filled_in)
+        for reading in ranks:
+            self._add(reading, without_lines=set())
         check_count(len(self.launches))
+
+    def _add(self, reading: _shell.Reading, without_lines: set[int]) -> None:
+        servers = (launch for launch in reading.launches if launch.program != DP_LAUNCHER)
+        self.launches += [launch for launch in servers if launch.line not in without_lines]
+        self.findings += reading.findings
 
     def _with_config(self, launch: Launch) -> Launch:
         """The flags of its `--config` file come first, so that those of the command win."""

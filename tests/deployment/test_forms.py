@@ -190,6 +190,12 @@ def test_lines_go_with_the_templates_that_have_their_sizes(read):
     assert set(column(report, "where", "tp")) == {("b.sh:2", 2), ("a.sh:2", 1)}
 
 
+def test_templates_and_lines_that_were_pasted_into_one_script(read):
+    parts = [template("consumer", 1), template("consumer", 2), f"{LAUNCHER} --tp-size 2", f"{LAUNCHER} --tp-size 1"]
+    report = read({"all.sh": "\n".join(parts)})
+    assert column(report, "where", "tp") == [("all.sh:4", 2)] * 4 + [("all.sh:2", 1)] * 4
+
+
 def test_a_runbooks_sections_are_deployments_of_their_own(read):
     page = f"""
     It's a page, so this quote isn't closed.

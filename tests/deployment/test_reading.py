@@ -166,6 +166,13 @@ def test_a_given_script_can_be_sourced():
     assert not said(scripts, severity="warning")
 
 
+def test_a_broken_file_stops_only_the_scripts_that_need_it():
+    scripts = {"notes.sh": "}", "run.sh": "vllm serve m"}
+    assert "it launches no server" in only(scripts, severity="warning")
+    with pytest.raises(PlanError, match=r"notes\.sh: line 1"):
+        servers(scripts | {"run.sh": ". notes.sh; vllm serve m"})
+
+
 def test_a_given_script_can_be_run_with_arguments():
     template = "case $1 in p) T=8; R=prefill;; d) T=2; R=decode;; esac\nsglang serve --tp $T --disaggregation-mode $R"
     found = servers(

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from eeplan.deployment._arguments import Arguments
 from eeplan.deployment._finding import Finding, placed, unresolved
 from eeplan.deployment._gaps import UNKNOWN, brief, from_outside, with_gaps
-from eeplan.deployment._launch import MAX_SERVERS, SIDES, Launch, Script, file_name, folder_name
+from eeplan.deployment._launch import DP_LAUNCHER, MAX_SERVERS, SIDES, Launch, Script, file_name, folder_name
 
 TEMPLATE = "run_dp_template.sh"
 
@@ -31,9 +31,10 @@ _ROLES = {"kv_producer": "prefill", "kv_consumer": "decode"}
 
 
 class Template(NamedTuple):
-    """`sizes` are the dp and tp that its connector's JSON gives its own side."""
+    """The launch on `line` of `script`. `sizes` are the dp and tp that its connector's JSON gives its own side."""
 
     script: Script
+    line: int
     side: str
     sizes: tuple[str, str]
 
@@ -63,14 +64,15 @@ class Line(NamedTuple):
             yield {str(position): str(word) for position, word in enumerate(words, 1)}
 
 
-def as_template(script: Script, launches: Sequence[Launch]) -> Template | None:
-    """A script is one if its launch takes the size from `$3`, or the rank from `$4`."""
+def templates_in(script: Script, launches: Sequence[Launch]) -> Iterator[Template]:
+    """A launch is one if it takes the size from `$3`, or the rank from `$4`. Pasted together, a script has several."""
     marks = {from_outside(position).mark for position in "34"}
-    if len(launches) != 1 or not marks & set(launches[0].arguments):
-        return None
-    settings = {name: setting.value for name, setting in Arguments(launches[0], "vllm-ascend").settings.items()}
-    side = _ROLES.get(settings["role"] or "", "")
-    return Template(script, side, (str(settings.get(f"{side}.dp")), str(settings.get(f"{side}.tp"))))
+    for launch in launches:
+        if launch.program != DP_LAUNCHER and marks & set(launch.arguments):
+            settings = {name: setting.value for name, setting in Arguments(launch, "vllm-ascend").settings.items()}
+            side = _ROLES.get(settings["role"] or "", "")
+            sizes = (str(settings.get(f"{side}.dp")), str(settings.get(f"{side}.tp")))
+            yield Template(script, launch.line, side, sizes)
 
 
 def _line(launch: Launch) -> Line | Finding:
@@ -164,7 +166,7 @@ def _batches(
     shown: tuple[int, ...] = ()
     previous = ("", 0)
     for launch in launches:
-        on_page = [(n, t.script.line) for n, t in enumerate(templates) if t.script.file == launch.file]
+        on_page = [(n, t.line) for n, t in enumerate(templates) if t.script.file == launch.file]
         if launch.place.is_excerpt and on_page:
             start = previous[1] if previous[0] == launch.file else 0
             new = tuple(n for n, line in on_page if start < line < launch.line)
@@ -178,7 +180,7 @@ def _batches(
 
 
 def run(
-    launches: Sequence[Launch], templates: Sequence[Template], read: Callable[[Script, Mapping[str, str]], None]
+    launches: Sequence[Launch], templates: Sequence[Template], read: Callable[[Template, Mapping[str, str]], None]
 ) -> Iterator[Finding]:
     """Calls `read` with each template and the arguments of each rank."""
     for batch, own in _batches(launches, templates):
@@ -191,9 +193,11 @@ def run(
                 continue
             script = template.script
             if not is_said:
-                message = f"taken to run {brief(script.file)}:{script.line}; a comment that names a file says otherwise"
+                message = (
+                    f"taken to run {brief(script.file)}:{template.line}; a comment that names a file says otherwise"
+                )
                 yield Finding("note", "script", line.where, message)
-            machine = f"{line.launch.place.run} {line.launch.place.number} {script.file}:{script.line}"
+            machine = f"{line.launch.place.run} {line.launch.place.number} {script.file}:{template.line}"
             for arguments in line.arguments():
                 place = script.place._replace(machine=machine, run=f"{machine} {arguments['4']}", is_background=True)
-                read(script._replace(place=place), arguments)
+                read(template._replace(script=script._replace(place=place)), arguments)

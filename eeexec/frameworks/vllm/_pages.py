@@ -126,7 +126,9 @@ def _cpu(pages: _BackendPages) -> Views:
         raise unknown("vllm", f"{pages.name} has {tensor.dtype} pages for {isa} kernels; on x86, use --dtype float32")
     tokens = tensor.shape[2]
     keys, values = tensor.flatten(2).chunk(2, 2)
-    return keys.unflatten(2, (-1, tokens)).permute(0, 3, 1, 2), values.unflatten(2, (tokens, -1)).transpose(1, 2)
+    columns = torch.unflatten(keys, 2, (-1, tokens))
+    rows = torch.unflatten(values, 2, (tokens, -1))
+    return columns.permute(0, 3, 1, 2), rows.transpose(1, 2)
 
 
 def _scales_after_values(pages: _BackendPages, scale_bytes: int) -> Views:
@@ -134,7 +136,7 @@ def _scales_after_values(pages: _BackendPages, scale_bytes: int) -> Views:
     blocks, _, positions, cell_bytes = pages.tensor.shape
     values = positions * (cell_bytes - scale_bytes)
     page = pages.tensor.view(blocks, -1)
-    return tuple(part.unflatten(1, (positions, 1, -1)) for part in (page[:, :values], page[:, values:]))
+    return tuple(torch.unflatten(part, 1, (positions, 1, -1)) for part in (page[:, :values], page[:, values:]))
 
 
 def _deepseek_indexer(pages: _BackendPages) -> Views:
@@ -171,17 +173,17 @@ def _flashinfer(pages: _BackendPages) -> Views:
     is_heads_first = tensor.stride(1) > tensor.stride(2)
     page = (tensor if is_heads_first else tensor.transpose(1, 2)).view(blocks, -1)
     scale_bytes = cell_bytes // 9  # one for 16 elements, which take 8 bytes
-    parts = page.split([heads * tokens * size for size in (cell_bytes - scale_bytes, scale_bytes) * 2], 1)
+    parts = torch.split(page, [heads * tokens * size for size in (cell_bytes - scale_bytes, scale_bytes) * 2], 1)
     if is_heads_first:
-        return tuple(part.unflatten(1, (heads, tokens, -1)).transpose(1, 2) for part in parts)
-    return tuple(part.unflatten(1, (tokens, heads, -1)) for part in parts)
+        return tuple(torch.unflatten(part, 1, (heads, tokens, -1)).transpose(1, 2) for part in parts)
+    return tuple(torch.unflatten(part, 1, (tokens, heads, -1)) for part in parts)
 
 
 def _key_and_gate(pages: _BackendPages) -> Views:
     """GLM5-Next's ring stores the two as if they were heads."""
     if pages.is_packed or pages.tensor.shape[1] != 2:
         raise pages.unreadable()
-    return tuple(pages.tensor.transpose(1, 2).split(1, 2))
+    return tuple(torch.split(pages.tensor.transpose(1, 2), 1, dim=2))
 
 
 def _minimax_indexer(pages: _BackendPages) -> Views:

@@ -5,9 +5,11 @@ import re
 import shlex
 from pathlib import Path
 
+import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from eeexec import read_deployment
 from eeplan import Layout, Model, PlanError, deployment, kv
 from eeplan.deployment._flags import KNOWN_CONNECTORS, OPTIONS
 from tests.deployment import scripts
@@ -121,3 +123,26 @@ def test_the_cost_is_the_sum_over_every_leg(prefill, decode, tokens):
     assert cost.descriptors == sum(len(kv.plan_descriptors(g, memories[0][g.src], memories[1][g.dst])) for g in legs)
     assert cost.total_bytes == transfer.total_bytes
     assert cost.sender_bytes == max(sum(transfer.receivers_of(rank).values()) for rank in range(prefill.ranks))
+
+
+KEYS = """
+    kind data metadata name containers command args env envs envFrom value valueFrom configMapRef image resources limits
+    gpu services entrypoint environment modelCommand parallelism tensor backend sglang_config prefill model path config
+    templates server_cmd_template dp_size_local base override_a zip_override_b leaderWorkerTemplate size run a.sh a.yaml
+"""
+LEAVES = [None, True, 0, 2, -1, 1.5, "", "ConfigMap", "sh", "-c", "vllm serve m", "--config", "$(A", "'", "a.yaml"]
+DOCUMENTS = st.recursive(
+    st.sampled_from(LEAVES),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from([*KEYS.split(), 1]), inner, max_size=5),
+    max_leaves=20,
+)
+
+
+@given(DOCUMENTS)
+def test_any_yaml_is_answered(tmp_path_factory, document):
+    path = tmp_path_factory.getbasetemp() / "any.yaml"
+    path.write_text(yaml.safe_dump(document, sort_keys=False))
+    try:
+        assert str(deployment.check(read_deployment([path])))
+    except PlanError as error:
+        assert error.cure

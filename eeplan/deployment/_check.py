@@ -4,6 +4,7 @@ import numbers
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import attrs
 
@@ -150,8 +151,9 @@ def _merged(findings: Sequence[Finding]) -> tuple[Finding, ...]:
     return tuple(placed(finding, ", ".join(where)) for finding, where in places.items())
 
 
-def _amount(name: str, value: object, what: str, unit: str) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or value < 1e-3 or not value <= 1e6:
+def _amount(name: str, value: Any, what: str, unit: str) -> float:
+    is_a_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not is_a_number or not 1e-3 <= value <= 1e6:
         raise PlanError(
             f"{name}={_values.brief(value)} is not {what}", f"give {unit}, from 0.001 to 1000000", field=name
         )

@@ -4,7 +4,6 @@ A name is a known one and then words that leave a shape as it is. Any other word
 may mean another network, so the name then says nothing.
 """
 
-import functools
 import re
 
 from eeplan.weights._formats import PRECISIONS
@@ -36,15 +35,11 @@ def _words(text: str) -> list[str]:
     return [word for word in _SEPARATOR.split(text) if word]
 
 
-@functools.cache
-def _patterns() -> list[tuple[str, re.Pattern[str]]]:
-    """For each known name, the longest first, a pattern that is free about separators: GLM5, glm_5 and GLM-5."""
-    patterns = []
-    for name in sorted(KNOWN, key=len, reverse=True):
-        spaced = " ".join(re.findall(r"\d+|[a-z]+", name))
-        between_numbers = re.sub(r"(?<=\d) (?=\d)", "[-_.]", spaced)
-        patterns.append((name, re.compile(between_numbers.replace(" ", "[-_.]?") + r"(?=[-_.]|$)")))
-    return patterns
+def _pattern(known_name: str) -> str:
+    """It is free about separators: GLM5, glm_5 and GLM-5."""
+    spaced = " ".join(re.findall(r"\d+|[a-z]+", known_name))
+    between_numbers = re.sub(r"(?<=\d) (?=\d)", "[-_.]", spaced)
+    return between_numbers.replace(" ", "[-_.]?") + r"(?=[-_.]|$)"
 
 
 def precision(path: str) -> str:
@@ -59,8 +54,10 @@ def precision(path: str) -> str:
 def known(path: str) -> str | None:
     """The key of `KNOWN` whose shape the name implies."""
     name = _own_name(path)
-    for candidate, pattern in _patterns():
-        if found := pattern.match(name):
+    letters = _SEPARATOR.sub("", name)
+    candidates = [candidate for candidate in KNOWN if letters.startswith(_SEPARATOR.sub("", candidate))]
+    for candidate in sorted(candidates, key=len, reverse=True):
+        if found := re.match(_pattern(candidate), name):
             rest = _words(name[found.end() :])
             if all(word in PRECISIONS or _HARMLESS.fullmatch(word) for word in rest):
                 return candidate

@@ -104,3 +104,12 @@ def test_help_has_examples(capsys):
         main(["check", "--help"])
     assert "eeplan check launch.sh --model deepseek-v3" in capsys.readouterr().out
     assert f"{MAX_FILE // 1024} KiB" in _check.__doc__
+
+
+def test_releases_memory_and_several_values_reach_the_report(check, tmp_path):
+    script = tmp_path / "a.sh"
+    script.write_text("sglang serve --model-path DeepSeek-R1 --tp $TP --disable-cuda-graph")
+    assert kinds(check(script, "--set", "TP=16", "--memory-gib", "80", "--tokens", "32k")[1]) == []
+    assert kinds(check(script, "--set", "TP=16", "--version", "sglang=1.0")[1]) == ["refused"]
+    status, result = check(script, "--each", "TP=4,16", "--memory-gib", "80")
+    assert (status, kinds(result), [server["tp"] for server in result["servers"]]) == (1, ["memory"], [4, 16])

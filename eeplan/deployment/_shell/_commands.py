@@ -247,7 +247,8 @@ class Shell(ControlFlow):
         values = {name: value for name, value in given.items() if state.get(name).items is None}
         for name, variable in state.variables.items():
             is_text = not variable.is_array and " " not in name
-            if variable.items and is_text and (variable.is_exported or name in given):
+            is_passed_on = variable.is_exported or name in given
+            if variable.items and is_text and is_passed_on:
                 values[name] = given.get(name, variable.items[0]) if UNKNOWN in variable.items[0] else variable.items[0]
         return values
 

@@ -243,10 +243,14 @@ class Words:
             return tuple(map(str, [len(items)] if part.prefix == "#" else range(len(items))))
         if part.index is not None and not self.state.get(name).is_followed:  # The index may be a key, not a sum.
             return (Gap(part.source, is_many=not part.is_quoted).mark,)
+        return self._item(part, items, variable)
+
+    def _item(self, part: Parameter, items: tuple[str, ...], variable: str) -> tuple[str, ...]:
+        """The one that the index selects, or none. Setting `variable` settles the gaps in `items`."""
         at = "0" if part.index is None else self.number(part.index, part.source)
         if part.prefix or not at.isdigit():
-            return (at,) if UNKNOWN in at else unknown
-        if at != "0" or self.state.get(name).is_array:
+            return (at if UNKNOWN in at else Gap(part.source).mark,)
+        if at != "0" or self.state.get(part.name).is_array:
             if not _count_is_known(items[: int(at) + 1]):
                 return (Gap(part.source, variable, is_many=not part.is_quoted).mark,)
             return items[int(at) :][:1]

@@ -57,8 +57,8 @@ class Rank:
         self.device = f"{kind}:{self.index}"
         self.api = simulator.install(kind, self.index)
 
-    def group(self, name="world"):
-        return self.local.group(name, device=self.device, timeout=LONG)
+    def group(self, name="world", timeout=LONG):
+        return self.local.group(name, device=self.device, timeout=timeout)
 
     def meet(self, cue, value=None):
         """Wait for every rank, and return the value that each brought."""

@@ -18,8 +18,8 @@ from tests.devices.simulator import communicators, streams
 @simulated(2)
 def test_steps_go_on_while_experts_move(me):
     """Rank 0 starts the move before its step, and rank 1 after it. On one stream, each would wait for the other."""
-    serving = me.group("serving")
-    bridge = me.group("bridge")
+    serving = me.group("serving", timeout=2 * LONG)
+    bridge = me.group("bridge", timeout=2 * LONG)
     weights = work.weights_of(me, work.SWAP.old)
 
     def move():

@@ -39,8 +39,15 @@ def conflicts(ours, theirs):
     return found
 
 
+def _wheels():
+    for name in TESTED_WITH:
+        for version in peers.versions(name):
+            is_extra_download = (name, version) == ("vllm", "0.32.0")
+            yield pytest.param(name, version, marks=[pytest.mark.opt_in] if is_extra_download else [])
+
+
 @pytest.mark.interface
-@pytest.mark.parametrize(("name", "version"), [(name, v) for name in TESTED_WITH for v in peers.versions(name)])
+@pytest.mark.parametrize(("name", "version"), list(_wheels()))
 def test_our_requirements_admit_the_frameworks(name, version):
     fields, _ = parse_email(peers.metadata(name, version))
     required = map(Requirement, fields["requires_dist"])

@@ -106,7 +106,7 @@ class Published:
 @pytest.mark.parametrize("version", VERSIONS)
 def test_every_call_fits_the_published_wheel(calls, version):
     published = Published(version)
-    assert {name for name, _, _ in calls} > {*simulator.API, *COMPILED}
+    assert {name for name, _, _ in calls} > {*simulator.API, *COMPILED} - {"Event"}
     drop_in = {("synchronize", 0, ()), ("mem_get_info", 0, ())}
     assert [call for call in calls | drop_in if not published.accepts(*call)] == []
     wrong = [

@@ -41,6 +41,7 @@ API = {
     "Stream": streams.from_pool,
     "stream": streams.on_stream,
     "current_stream": streams.current_stream,
+    "Event": streams.Event,
     "graph_pool_handle": object,
     "graph": streams.capturing,
 }

@@ -21,29 +21,28 @@ def solve(loads: Floats, old: Ints, width: int, balance: float, domains: Ints | 
     An attempt is skipped if its replica counts show that it would not stand, or that a later one would replace it.
     """
     loads = shares(loads)
+    ranks = old.shape[1]
     experts = loads.shape[1]
     old = np.where(occurrence(old) < most_copies(width, experts), old, EMPTY)
     slots = resize(old, width)
     usable = (slots != EMPTY).all(axis=(1, 2)) & survives(slots, experts, domains)
     peak = np.where(usable, _peak(loads, slots), np.inf)
-    if (peak <= balance).all():
-        return slots
-
-    fresh_counts = _fresh_counts(loads, old.shape[1], width, domains)
-    within_reach = _least_peak(loads, fresh_counts, width)
     repairs = [(old, False), (old, True)] if (old != EMPTY).any() else []
     for start, afresh in (*repairs, (np.full_like(old, EMPTY), True)):
         rows = np.flatnonzero(peak > balance)
         if not rows.size:
             break
         if afresh:
-            counts = fresh_counts[rows]
+            counts = _fresh_counts(loads[rows], ranks, width, domains)
             kept = resize(_replicas.drop(start[rows], loads[rows] / counts, counts, domains), width)
         else:
             kept, counts = _recount(loads[rows], start[rows], width, balance, domains)
         enough = np.maximum(balance, peak / balance - 1e-9)
-        worth_trying = np.minimum(enough, within_reach * balance + 1e-9)
-        hopeful = _least_peak(loads[rows], counts, width) <= worth_trying[rows]
+        least = _least_peak(loads[rows], counts, width)
+        hopeful = least <= enough[rows]
+        if not afresh and (least > balance).any():
+            with_fresh_counts = _least_peak(loads[rows], _fresh_counts(loads[rows], ranks, width, domains), width)
+            hopeful &= least <= with_fresh_counts * balance
         if not hopeful.any():
             continue
         rows = rows[hopeful]

@@ -1,6 +1,6 @@
 """From two placements to copies: who reads which expert from whom, and in which round."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -169,10 +169,12 @@ def _rank(slot: Slot) -> int:
 
 def _choose_sources(held: dict[Slot, int], wanted: dict[Slot, int], nodes: tuple[int, ...]) -> list[_SlotCopy]:
     """Read from the nearest holders, and among them from the one that has sent the least."""
-    holders: dict[tuple[int, int], dict[int, Slot]] = defaultdict(dict)  # (layer, expert) -> rank -> its first slot
+    # (layer, expert) -> rank -> its first slot with that expert
+    holders: dict[tuple[int, int], dict[int, Slot]] = {(layer, expert): {} for (layer, _, _), expert in wanted.items()}
     for slot, expert in held.items():
         layer, rank, _ = slot
-        holders[layer, expert].setdefault(rank, slot)
+        if (layer, expert) in holders:
+            holders[layer, expert].setdefault(rank, slot)
     sources = {}
     senders = {}
     for dst, expert in wanted.items():

@@ -7,8 +7,9 @@ turns plans into the panels of `views`, which draws them.
 import functools
 from typing import TYPE_CHECKING, Any
 
-from eeplan import elastic, kv, step
-from eeplan._pictures import collectives, regions, resize, trace, transfer
+from eeplan import elastic, experts, kv, step
+from eeplan._pictures import collectives, fit, placement, regions, resize, trace, transfer
+from eeplan.fit import Fit
 from eeplan.views._shown import draw
 
 if TYPE_CHECKING:
@@ -25,6 +26,9 @@ figure.register(kv.Routes, transfer.of_routes)
 figure.register(kv.Transfer, transfer.of_transfer)
 figure.register(kv.Regions, regions.of_regions)
 figure.register(step.CommRanges, collectives.of_ranges)
+figure.register(experts.Placement, placement.of_placement)
+figure.register(experts.MovePlan, placement.of_moves)
 figure.register(elastic.Resize, resize.of_resize)
 figure.register(elastic.Trace, trace.of_trace)
 figure.register(elastic.Exploration, trace.of_exploration)
+figure.register(Fit, fit.of_fit)

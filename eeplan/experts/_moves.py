@@ -13,6 +13,7 @@ from eeplan.errors import PlanError
 from eeplan.experts._placement import Placement, read_real, roster
 from eeplan.experts._slots import EMPTY
 from eeplan.views import Drawn, Record
+from eeplan.views._shown import picture_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -104,9 +105,7 @@ class MovePlan(Drawn):
 
     def figure(self, loads: ArrayLike | None = None) -> "Figure":
         """Who sends how many experts to whom. Given `loads`, also each rank's load before and after."""
-        from eeplan.experts._picture import of_moves
-
-        return of_moves(self, loads)
+        return picture_of(self, loads)
 
     def _headline(self) -> str:
         return (

@@ -14,6 +14,7 @@ from eeplan.experts._loads import Window, read_array, read_loads, sum_by_expert
 from eeplan.experts._slots import EMPTY, Floats, slot_loads, tally
 from eeplan.experts._survival import LOSSES, domains_of, survives
 from eeplan.views import Drawn, Record
+from eeplan.views._shown import picture_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -169,9 +170,7 @@ class Placement(Value, Drawn):
 
     def figure(self, loads: ArrayLike | None = None, *, layer: int = 0) -> "Figure":
         """Who holds what in `layer`, and the replicas in all. Given `loads`, also each expert's and rank's load."""
-        from eeplan.experts._picture import of_placement
-
-        return of_placement(self, loads, layer)
+        return picture_of(self, loads, layer)
 
     def _total(self, loads: ArrayLike) -> Floats:
         return np.asarray(self.expert_loads(loads).sum(axis=0))

@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import attrs
 
@@ -16,9 +16,6 @@ from eeplan.views import Drawn, Record, Table, format_bytes
 from eeplan.views._text import plural
 from eeplan.weights import Checkpoint
 from eeplan.weights._sized import Sized, is_float32, sized
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 MAX_GIB = 2**20
 SHOWN = 30
@@ -59,12 +56,6 @@ class Fit(Drawn):
         """A row for each layout that fits."""
         return [candidate._record() for candidate in self.layouts]
 
-    def figure(self) -> "Figure":
-        """For each of the first layouts: a device's memory, the tokens that it caches, and its connectors."""
-        from eeplan.fit._picture import figure
-
-        return figure(self._headline(), self._shown(), self.memory_bytes, self.usable_bytes)
-
     def __repr__(self) -> str:
         return f"<Fit of {self.name} on {self._devices()}: {plural(len(self.layouts), 'layout')}>"
 
@@ -74,16 +65,16 @@ class Fit(Drawn):
     def _repr_html_(self) -> str:
         return self._table(SHOWN)._repr_html_()
 
-    def _shown(self) -> tuple[Candidate, ...]:
-        if self.layouts:
-            return self.layouts
+    @property
+    def nearest_misses(self) -> tuple[Candidate, ...]:
+        """The first few of `too_large` that differ in their sizes."""
         misses: dict[tuple[int, int | None], Candidate] = {}
         for candidate in self.too_large:  # The plainest stands for those that miss by as much.
             misses.setdefault((candidate.weight_bytes, candidate.kv_tokens), candidate)
         return tuple(misses.values())[:_NEAREST_MISSES]
 
     def _table(self, limit: int | None) -> Table:
-        return Table.of(map(_row, self._shown()), self._headline(), limit)
+        return Table.of(map(_row, self.layouts or self.nearest_misses), self._headline(), limit)
 
     def _headline(self) -> str:
         size = f"{format_bytes(self.weight_bytes)} of weights"

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from eeplan.deployment._gaps import UNKNOWN, Gap, from_outside, gaps
 from eeplan.deployment._shell._state import ARGUMENTS, EXPORTS_ALL, OUTSIDE, SHIFTED, UNSET, Outcome, State, Variable
-from eeplan.deployment._shell._tree import ALL_ARGUMENTS, Assignment, Input, Text
+from eeplan.deployment._shell._tree import ALL_ARGUMENTS, Input, Text, VariableAssignment
 from eeplan.deployment._shell._words import Words
 
 NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
@@ -19,19 +19,19 @@ def hidden_key(calls: int, name: str) -> str:
     return f"{calls} {name}"
 
 
-def declare(command: str, arguments: Sequence[str | Assignment], words: Words, calls: int) -> State:
+def declare(command: str, arguments: Sequence[str | VariableAssignment], words: Words, calls: int) -> State:
     """`export`, `local` and their kin, inside `calls` functions."""
     options = "".join(word for word in arguments if isinstance(word, str) and word.startswith(("-", "+")))
     if {"f", "F", "p"} & set(options):
         return words.state
     is_local = calls > 0 and command in ("local", "declare", "typeset") and "g" not in options
-    assignments: list[tuple[str, Assignment | None]] = []
+    assignments: list[tuple[str, VariableAssignment | None]] = []
     for word in arguments:  # All are expanded before any is assigned.
-        if isinstance(word, Assignment):
+        if isinstance(word, VariableAssignment):
             assignments.append((word.name, _expanded(word, words)))
         elif found := ASSIGNMENT.fullmatch(word):
             value = (Text(found["value"], True),)
-            assignments.append((found["name"], Assignment(found["name"], None, bool(found["plus"]), value)))
+            assignments.append((found["name"], VariableAssignment(found["name"], None, bool(found["plus"]), value)))
         elif NAME.fullmatch(word):
             assignments.append((word, None))
         elif UNKNOWN in word:
@@ -48,10 +48,10 @@ def declare(command: str, arguments: Sequence[str | Assignment], words: Words, c
     return words.state
 
 
-def _expanded(assignment: Assignment, words: Words) -> Assignment:
+def _expanded(assignment: VariableAssignment, words: Words) -> VariableAssignment:
     if assignment.elements is not None or all(isinstance(part, Text) for part in assignment.value):
         return assignment
-    return Assignment(
+    return VariableAssignment(
         assignment.name, assignment.index, assignment.appends, (Text(words.text(assignment.value), True),)
     )
 

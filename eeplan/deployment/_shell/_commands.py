@@ -24,7 +24,7 @@ from eeplan.deployment._shell._flow import ControlFlow, Jump
 from eeplan.deployment._shell._outside import Files, Outside, beside
 from eeplan.deployment._shell._parser import DECLARES, parse
 from eeplan.deployment._shell._state import ARGUMENTS, SHIFTED, UNSET, Defined, Outcome, State, Variable
-from eeplan.deployment._shell._tree import Assignment, Body, Simple, Substitution, plain
+from eeplan.deployment._shell._tree import Body, Simple, Substitution, VariableAssignment, plain
 from eeplan.deployment._shell._words import Words
 from eeplan.deployment._shell._wrappers import SHELLS, TAKE_A_SCRIPT, TYPE_A_COMMAND, Command, unwrap
 from eeplan.errors import PlanError
@@ -69,17 +69,19 @@ class Shell(ControlFlow):
         words = self.words(state)
         self.note(command.comment)
         self.hint = side_named_in(words.text(command.output)) or self.hint
-        count = next((n for n, word in enumerate(command.words) if not isinstance(word, Assignment)), None)
-        prefix = [word for word in command.words[:count] if isinstance(word, Assignment)]
+        count = next((n for n, word in enumerate(command.words) if not isinstance(word, VariableAssignment)), None)
+        prefix = [word for word in command.words[:count] if isinstance(word, VariableAssignment)]
         rest = command.words[len(prefix) :]
         follows_launch = self._follows_launch
         self._follows_launch = False
         if rest and (name := plain(rest[0])) in DECLARES:
             self._refuse_typography(command, ["="])
-            given = [new for w in rest[1:] for new in ([w] if isinstance(w, Assignment) else words.arguments(w))]
+            given = [
+                new for w in rest[1:] for new in ([w] if isinstance(w, VariableAssignment) else words.arguments(w))
+            ]
             return Outcome(_builtins.declare(str(name), given, words, self._calls))
 
-        arguments = [new for word in rest if not isinstance(word, Assignment) for new in words.arguments(word)]
+        arguments = [new for word in rest if not isinstance(word, VariableAssignment) for new in words.arguments(word)]
         self._refuse_typography(command, arguments or ["="])
         before = {each.name: words.state.get(each.name) for each in prefix}
         for assignment in prefix:

@@ -5,7 +5,7 @@ import re
 from eeplan.deployment._gaps import Gap
 from eeplan.deployment._shell import _tree as tree
 from eeplan.deployment._shell._lexer import PLACEHOLDER, Lexer
-from eeplan.deployment._shell._tree import Assignment, Body, Node, Text, Word, plain
+from eeplan.deployment._shell._tree import Body, Node, Text, VariableAssignment, Word, plain
 from eeplan.errors import PlanError
 
 DECLARES = ("export", "local", "declare", "typeset", "readonly")
@@ -209,7 +209,7 @@ class _Parser(Lexer):
     def _simple(self) -> tree.Simple:
         line = self.line
         start = self.at
-        words: list[Word | Assignment] = []
+        words: list[Word | VariableAssignment] = []
         given = None
         output: Word = ()
         may_assign = True
@@ -223,7 +223,7 @@ class _Parser(Lexer):
                 words.append(self._assignment(found))
             elif word := self.word():
                 words.append(word)
-                may_assign = plain(next(w for w in words if not isinstance(w, Assignment))) in DECLARES
+                may_assign = plain(next(w for w in words if not isinstance(w, VariableAssignment))) in DECLARES
             else:
                 break
         if self.at == start or self.sees(r"\("):
@@ -231,23 +231,23 @@ class _Parser(Lexer):
         comment = self.sees(rf"[&;]?{_BLANK}(#[^\n]*)")
         return tree.Simple(line, tuple(words), given, output, comment[1] if comment else "", _typographic(words))
 
-    def _assignment(self, head: re.Match[str]) -> Assignment:
+    def _assignment(self, head: re.Match[str]) -> VariableAssignment:
         line = self.line
         index = None if head["index"] is None else self.within(head["index"], line).quoted()
         if not self.take(r"\("):
-            return Assignment(head["name"], index, bool(head["plus"]), self.word())
+            return VariableAssignment(head["name"], index, bool(head["plus"]), self.word())
         elements = []
         self._gap()
         while element := self.word():
             elements.append(element)
             self._gap()
         self.close(r"\)", "the list", line)
-        return Assignment(head["name"], index, bool(head["plus"]), (), tuple(elements))
+        return VariableAssignment(head["name"], index, bool(head["plus"]), (), tuple(elements))
 
 
-def _typographic(words: list[Word | Assignment]) -> str:
+def _typographic(words: list[Word | VariableAssignment]) -> str:
     for word in words:
-        for part in word.value if isinstance(word, Assignment) else word:
+        for part in word.value if isinstance(word, VariableAssignment) else word:
             if isinstance(part, Text) and not part.is_quoted and (found := _TYPOGRAPHIC.search(part.text)):
                 return found[0]
     return ""

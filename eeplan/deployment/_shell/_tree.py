@@ -45,7 +45,7 @@ ALL_ARGUMENTS: Word = (Parameter('"$@"', True, "@"),)
 
 
 @attrs.frozen
-class Assignment:
+class VariableAssignment:
     """`NAME[INDEX]+=VALUE`, or with `elements`, an array."""
 
     name: str
@@ -68,7 +68,7 @@ class Simple:
     """`output` is the file that it writes. `odd` is an unquoted typographic character."""
 
     line: int
-    words: tuple[Word | Assignment, ...]
+    words: tuple[Word | VariableAssignment, ...]
     input: Input | None = None
     output: Word = ()
     comment: str = ""
@@ -187,7 +187,7 @@ Node: TypeAlias = (
 Body: TypeAlias = tuple[Node, ...]
 
 
-def plain(word: Word | Assignment) -> str | None:
+def plain(word: Word | VariableAssignment) -> str | None:
     """The text of a word that has no quotes and no expansions."""
     match word:
         case (Text(text, False),):

@@ -11,12 +11,12 @@ from eeplan.deployment._shell._outside import Files, Outside
 from eeplan.deployment._shell._state import ARGUMENTS, OUTSIDE, SHIFTED, State
 from eeplan.deployment._shell._tree import (
     Arithmetic,
-    Assignment,
     Body,
     Parameter,
     Simple,
     Substitution,
     Text,
+    VariableAssignment,
     Word,
     plain,
 )
@@ -130,7 +130,7 @@ class Words:
         variable = next((gap.variable for gap in missing if gap.variable), "")
         return Gap(source or f"(({text}))", variable).mark
 
-    def assign(self, assignment: Assignment) -> None:
+    def assign(self, assignment: VariableAssignment) -> None:
         name = assignment.name
         if assignment.elements is not None:
             new = [item for word in assignment.elements for item in self._element(word)]
@@ -195,7 +195,7 @@ class Words:
             case [Simple(words=[first], input=document)] if document and plain(first) == "cat":
                 output = self.text(document.text).rstrip("\n")
             case [Simple(words=[first, *rest])] if plain(first) == "seq" and 1 <= len(rest) <= 2:
-                ends = [self.text(word) for word in rest if not isinstance(word, Assignment)]
+                ends = [self.text(word) for word in rest if not isinstance(word, VariableAssignment)]
                 if all(re.fullmatch("-?[0-9]{1,5}", end) for end in ends):
                     output = "\n".join(map(str, range(int(ends[0]) if ends[1:] else 1, int(ends[-1]) + 1)))
                 elif missing := gaps("".join(ends)):

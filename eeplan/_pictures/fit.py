@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from eeplan.fit._candidate import GIB, Candidate
+from eeplan.fit import Candidate, Fit
 from eeplan.views import format_bytes
-from eeplan.views._panels import Axis, Lanes, Row, Span, Tone
-from eeplan.views._shown import draw
+from eeplan.views._panels import Axis, Lanes, Row, Span, Tone, key_of
+from eeplan.views._shown import draw, headline
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+_GIB = 2**30
 _MAX_LANES = 24
 _KEY: dict[Tone, str] = {
     "main": "routed experts",
@@ -34,7 +35,7 @@ def _memory(candidates: Sequence[Candidate], y: Axis, memory_bytes: int, usable_
             Span(lane, max(usable_bytes, candidate.weight_bytes), memory_bytes, "muted"),
             Span(lane, usable_bytes, candidate.weight_bytes, "bad", f"{format_bytes(candidate.weight_bytes)} in all"),
         ]
-    spans = [span._replace(start=span.start / GIB, stop=span.stop / GIB) for span in spans if span.stop > span.start]
+    spans = [span._replace(start=span.start / _GIB, stop=span.stop / _GIB) for span in spans if span.stop > span.start]
     x = Axis("GiB", max(span.stop for span in spans), unit="number")
     return Lanes(spans, x, y, "the fullest device", weight=2.6)
 
@@ -62,12 +63,14 @@ def _connectors(accepted: Sequence[tuple[str, ...]], names: Sequence[str], y: Ax
     return Lanes(spans, Axis(title, len(names), names=numbers), y, ticks="none", weight=max(0.35, 0.12 * len(names)))
 
 
-def figure(title: str, candidates: Sequence[Candidate], memory_bytes: int, usable_bytes: int) -> "Figure":
+def of_fit(fit: Fit) -> "Figure":
+    title = headline(fit)
+    candidates = fit.layouts or fit.nearest_misses
     if not candidates:
         return draw(title)
     shown = candidates[:_MAX_LANES]
     y = Axis("", len(shown), names=[str(candidate) for candidate in shown])
-    panels = [_memory(shown, y, memory_bytes, usable_bytes)]
+    panels = [_memory(shown, y, fit.memory_bytes, fit.usable_bytes)]
     if any(candidate.kv_tokens for candidate in shown):
         panels.append(_tokens(shown, y))
     notes = []
@@ -79,5 +82,5 @@ def figure(title: str, candidates: Sequence[Candidate], memory_bytes: int, usabl
         notes.append(
             f"The first {len(shown)} of {len(candidates):,} layouts. Give a size, such as pp=2, to see others."
         )
-    tones = {span.tone for panel in panels for span in panel.spans}
-    return draw(title, [Row("", panels, [(tone, label) for tone, label in _KEY.items() if tone in tones], notes)])
+    key = key_of((span for panel in panels for span in panel.spans), _KEY)
+    return draw(title, [Row("", panels, key, notes)])

@@ -7,8 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from eeplan._values import whole
-from eeplan.experts._moves import MovePlan
-from eeplan.experts._placement import Placement
+from eeplan.experts import MovePlan, Placement
 from eeplan.views._panels import Axis, Cell, Grid, Lanes, Row, Span, Tone, bars
 from eeplan.views._shown import draw, headline
 from eeplan.views._text import plural

@@ -118,7 +118,7 @@ def leaver_has_a_request(deployment: Deployment) -> str:
     succeed(grow(deployment))
     tokens = stream(deployment.ranks[2], PROMPTS[0], 900)
     received = [next(tokens)]
-    asked = deployment.ask(2, (0, 1, 2))
+    asked = deployment.ask(2, (0, 1, 2), drain_timeout=600)
     with contextlib.suppress(OSError, KeyError):
         received.extend(tokens)
     return f"{len(received)} of its 900 tokens; {outcome(asked)}"

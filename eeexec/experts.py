@@ -47,7 +47,7 @@ def stage(
     it works on a stream of its own, after what the caller's stream holds, and has finished there when it returns.
     """
     staged = StagedMoves(plan, weights, group, reload, in_place, timeout)
-    with background(torch.device(group.device)):
+    with background(torch.device(group.indexed_device)):
         staged._run(range(1))
     return staged
 
@@ -72,7 +72,7 @@ class StagedMoves:
         self._plan = plan
         self._weights = weights
         self._group = group
-        self._device = torch.device(group.device)
+        self._device = torch.device(group.indexed_device)
         self._timeout = seconds("timeout", timeout)
         self._me = plan.members[group.rank]
         self._in_place = instance("in_place", in_place, bool)
@@ -137,7 +137,7 @@ class StagedMoves:
 
     def _agree(self, digest: int, deadline: float) -> None:
         """Wait for all members, and compare digests: a receive of the wrong size would end the process."""
-        digests = torch.zeros(self._group.size, dtype=torch.int64, device=self._group.device)
+        digests = torch.zeros(self._group.size, dtype=torch.int64, device=self._group.indexed_device)
         digests[self._group.rank] = digest
         options = dist.AllreduceOptions()
         options.timeout = until(deadline)  # Without it, destroying the group waits out the group's timeout.

@@ -161,7 +161,7 @@ def sync(seat: Seat) -> str:
 
 def _sum_of_ones(group: Group) -> float:
     with group.guard():
-        ones = torch.ones(1, device=group.device)
+        ones = torch.ones(1, device=group.indexed_device)
         dist.all_reduce(ones, group=group.process_group)
         return float(ones.item())
 
@@ -250,7 +250,7 @@ class _ExpertsOnly:
 def _step(driver: EngineDriver) -> None:
     group = driver.groups["ep"]
     with group.guard():
-        vote = torch.tensor([driver.vote], device=group.device)
+        vote = torch.tensor([driver.vote], device=group.indexed_device)
         dist.all_reduce(vote, dist.ReduceOp.MAX, group.process_group)
     driver.stepped(int(vote.item()))
 

@@ -75,7 +75,7 @@ def destroy(groups: Iterable[Group]) -> None:
 
 def _reduce(group: Group, values: Iterable[int], op: dist.ReduceOp.RedOpType) -> list[int]:
     with group.guard():
-        tensor = torch.tensor(list(values), dtype=torch.int64, device=group.device)
+        tensor = torch.tensor(list(values), dtype=torch.int64, device=group.indexed_device)
         dist.all_reduce(tensor, op, group.process_group)
     return tensor.tolist()
 

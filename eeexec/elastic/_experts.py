@@ -54,7 +54,7 @@ class Experts:
         """
         before = instance("resize", resize, elastic.Resize).before
         layers = len(self.weights)
-        counts = torch.tensor(np.asarray(loads), dtype=torch.float32, device=bridge.device)
+        counts = torch.tensor(np.asarray(loads), dtype=torch.float32, device=bridge.indexed_device)
         if counts.shape != (layers, before.experts):
             raise PlanError(
                 f"loads has shape {tuple(counts.shape)}", f"pass ({layers}, {before.experts})", field="loads"
@@ -66,10 +66,10 @@ class Experts:
                 "placement does not describe the world that serves", f"pass one of shape {shape}", field="placement"
             )
         slots = torch.tensor(
-            self.placement.slots if self.placement else np.zeros(shape, np.int64), device=bridge.device
+            self.placement.slots if self.placement else np.zeros(shape, np.int64), device=bridge.indexed_device
         )
-        loss = torch.tensor([LOSSES.index(self._survive)], device=bridge.device)
-        with background(torch.device(bridge.device)), bridge.guard():
+        loss = torch.tensor([LOSSES.index(self._survive)], device=bridge.indexed_device)
+        with background(torch.device(bridge.indexed_device)), bridge.guard():
             for known_to_the_first in (slots, loss):
                 dist.broadcast(known_to_the_first, group=bridge.process_group, group_src=0)
             dist.all_reduce(counts, group=bridge.process_group)

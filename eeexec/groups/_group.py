@@ -58,7 +58,8 @@ class Group:
         self.name = instance("name", name, str)
         self._device = devices.get(device)
         self._place = indexed(device)
-        self.device = str(self._place)
+        self.device = self._place.type
+        self.indexed_device = str(self._place)
         self.timeout = seconds("timeout", timeout)
         self._rendezvous = Rendezvous(store, name, self.rank, self.size)
         self._attempt = -1

@@ -156,7 +156,7 @@ class _Engine:
         group = driver.groups["ep"]
         try:
             with group.guard():
-                vote = torch.tensor([driver.vote], device=group.device)
+                vote = torch.tensor([driver.vote], device=group.indexed_device)
                 dist.all_reduce(vote, dist.ReduceOp.MAX, group.process_group)
         except PeerError as error:
             driver.step_failed(error)

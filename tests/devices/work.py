@@ -64,6 +64,6 @@ def sync(me, group, timeout=LONG):
 
 
 def launch_a_step(group):
-    ones = torch.ones(1, device=group.device)
+    ones = torch.ones(1, device=group.indexed_device)
     dist.all_reduce(ones, group=group.process_group)
     return ones

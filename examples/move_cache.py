@@ -20,6 +20,7 @@ PROMPT = "The lighthouse keeper's cat is called Biscuit and the dog is called Ad
 PREFILL = Layout(tp=3, block_size=16)
 DECODE = Layout(pp=2, pcp=2, block_size=6, interleave=4, layer_split=(19, 11))
 BLOCKS = 32
+TIMEOUT = 240  # Seven processes start slowly on a busy machine.
 
 
 def cells(model, past):
@@ -58,13 +59,13 @@ def rank_main(me, transfer, shards):
     routes, store = transfer.routes, me.store()
     if me.rank < routes.prefill.ranks:
         tensors = {key: [torch.from_numpy(page) for page in pages] for key, pages in shards[me.rank].items()}
-        with Sender(Cache(routes.model, routes.prefill, me.rank, tensors)) as sender:
+        with Sender(Cache(routes.model, routes.prefill, me.rank, tensors), timeout=TIMEOUT) as sender:
             store.set(f"sender {me.rank}", json.dumps(sender.address))
             sender.send("request", transfer).wait()
         return None
     cache = Cache.zeros(routes.model, routes.decode, me.rank - routes.prefill.ranks, BLOCKS)
     senders = [json.loads(store.get(f"sender {rank}")) for rank in range(routes.prefill.ranks)]
-    with Receiver(cache) as receiver:
+    with Receiver(cache, timeout=TIMEOUT) as receiver:
         receiver.receive("request", transfer, senders).wait()
     return arrays(cache)
 
@@ -84,7 +85,7 @@ def move(routes, past, tokens, *, damaged=False):
         for pages, slots, part, rows in pairs(cache, src_table, cells(model, past), tokens):
             pages[slots] = part[rows]
         shards.append(arrays(cache))
-    results = local.run(rank_main, routes.prefill.ranks + routes.decode.ranks, transfer, shards)
+    results = local.run(rank_main, routes.prefill.ranks + routes.decode.ranks, transfer, shards, timeout=TIMEOUT)
     moved = copy.deepcopy(past)
     for parts in cells(model, moved).values():
         for part in parts:

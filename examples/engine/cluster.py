@@ -85,11 +85,12 @@ class Cluster:
     def sleep(self, level: int = 1) -> list[Any]:
         """Each engine's report. While they step, one engine is told, and its next step tells the rest."""
         sleep.plan_sleep(sleep.Worker(), level=level)  # Refuses a bad level before it enters a collective.
-        members, awake = self.coordinator.world.ids, all(self.reported("awake")[-1:])
+        members = self._running()
+        awake = all(self.reported("awake")[-1:])
         return self._ask(members[:1] if awake else members, ("sleep", level))
 
     def wake(self, tags: tuple[str, ...] | None = None) -> list[Any]:
-        return self._ask(self.coordinator.world.ids, ("wake", tags))
+        return self._ask(self._running(), ("wake", tags))
 
     def reported(self, kind: str) -> list[Any]:
         return [report[-1] for report in self.reports if report[1] == kind]
@@ -119,11 +120,14 @@ class Cluster:
         for member in members:
             self._kills[member] = self._launcher.start(self._target, self._settings, member)
 
+    def _running(self) -> list[int]:
+        return [member for member in self.coordinator.world.ids if member in self._kills]
+
     def _ask(self, members: Iterable[int], message: tuple[Any, ...]) -> list[Any]:
         before = len(self.reported("answer"))
         for member in members:
             self._lines[member].send(message)
-        self.run_until(lambda: len(self.reported("answer")) == before + self.coordinator.world.size)
+        self.run_until(lambda: len(self.reported("answer")) == before + len(self._running()))
         answers = self.reported("answer")[before:]
         if errors := [answer for answer in answers if isinstance(answer, Exception)]:
             raise errors[0]

@@ -88,12 +88,17 @@ def test_sleeps_and_resizes_refuse_each_other(tiny, fixed):
         assert agreement(traffic.finish(), fixed)[0] == len(cluster.requests)
 
 
-def test_a_death_during_a_sleep_stops_the_rest_with_the_reason(tiny):
+def test_after_a_death_during_a_sleep_the_rest_regroup_at_their_wake(tiny, fixed):
     with Cluster(tiny, 3) as cluster:
+        traffic = Traffic(cluster, prompts(tiny), TOKENS)
         cluster.sleep()
         cluster.kill(2)
-        with pytest.raises(ExecError, match=r"failed at size .*asleep"):
-            cluster.run_until(lambda: False, 100)
+        cluster.run_until(lambda: cluster.coordinator.state.status is Status.RECOVERING, 100)
+        cluster.wake()
+        traffic.settle()
+        assert cluster.coordinator.world.ids == (0, 1)
+        traffic.run_for(3)
+        assert agreement(traffic.finish(), fixed)[0] == len(cluster.requests) > 0
 
 
 def test_another_architecture_is_refused(tmp_path):

@@ -37,8 +37,8 @@ class Joining:
         if not driver.active:
             print(refusal(driver), file=sys.stderr, flush=True)
             driver.close()
-            for worker in multiprocessing.active_children():  # Until it has started, a worker outlives its engine.
-                worker.kill()
+            for child in multiprocessing.active_children():  # Until it has started, a worker outlives its engine.
+                child.kill()
             os._exit(1)
 
     def hand_over(self) -> None:

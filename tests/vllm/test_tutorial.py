@@ -44,6 +44,6 @@ class TestOnRealServers:
             printed = subprocess.run(
                 [python, "-c", code], capture_output=True, text=True, check=True, timeout=600
             ).stdout
-        assert "two, three" in printed
+        assert printed.startswith("1, 2, 3")
         assert float(re.search(r"vllm:eeplan_fetch_bytes_sum\S* (\S+)", printed)[1]) > 0
         assert "eeplan[" in decode.log.read_text()

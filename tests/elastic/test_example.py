@@ -88,6 +88,7 @@ def test_sleeps_and_resizes_refuse_each_other(tiny, fixed):
         assert agreement(traffic.finish(), fixed)[0] == len(cluster.requests)
 
 
+@pytest.mark.opt_in  # The wake waits two minutes for the dead engine. test_driver.py has a quick case.
 def test_after_a_death_during_a_sleep_the_rest_regroup_at_their_wake(tiny, fixed):
     with Cluster(tiny, 3) as cluster:
         traffic = Traffic(cluster, prompts(tiny), TOKENS)

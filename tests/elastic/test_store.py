@@ -87,10 +87,22 @@ def test_resizing_and_regrouping_go_on_in_each_new_store(doomed_store):
         cluster.serves(0, 2, 4)
 
 
+def serve_once_free(port):
+    """A killed process keeps its port for a moment."""
+    deadline = time.monotonic() + 30
+    while True:
+        try:
+            return serve_store(port=port)
+        except OSError:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.01)
+
+
 def test_a_store_that_restarts_at_its_address_needs_no_call(doomed_store):
     with Cluster(2, doomed_store.port) as cluster:
         doomed_store.kill()
-        cluster.store = serve_store(port=cluster.port)
+        cluster.store = serve_once_free(cluster.port)
         cluster.until(lambda: cluster.coordinator.state.ledger.reason == "the store was replaced")
         cluster.until(lambda: cluster.coordinator.state.idle)
         assert str(cluster.resize(3)) == "serving at size 3"

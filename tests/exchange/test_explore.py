@@ -16,15 +16,13 @@ from eeplan.kv.exchange._sender import SenderState
 
 QUICK = [
     *((scenario, copy, 0) for scenario in ("names", "fan-out", "fan-in") for copy in COPIES),
+    ("samples", "write", 0),
+    ("sizes", "write", 0),
     *(("packs", copy, 1) for copy in COPIES),
     ("packs", "write-in-place", 2),
     *(("reuse", copy, 1) for copy in COPIES),
     ("chunks", "read", 1),
-    ("samples", "write", 1),
-    ("sizes", "write", 1),
     ("eviction", "two-sided", 1),
-    ("fan-out", "read-in-place", 1),
-    ("fan-in", "write", 1),
 ]
 
 

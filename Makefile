@@ -11,8 +11,7 @@ demo: .venv/demo-ready
 
 # The API reference, from the docstrings of the public modules. Open build/reference/index.html.
 reference: .venv/dev-ready
-	$(BIN)/pdoc --docformat markdown --output-directory build/reference \
-		$$($(BIN)/python -c 'from tests.test_api import public_modules; print(*public_modules())')
+	$(BIN)/python -m tests.reference build/reference
 
 test: lint
 	$(BIN)/pytest -q -n 3

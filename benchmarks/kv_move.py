@@ -5,14 +5,17 @@
 Two prefill processes and one decode process talk over loopback. A "block" is one page of one layer's keys on
 a prefill rank. Our time runs from block tables to verified-complete handles; the library's covers only its
 call. All are interleaved, and each figure is the median of its repeats. A contiguous write is much
-faster when its two ends get a core each, so the last columns compare the best repeats instead.
+faster when its two ends get a core each, so "best/best" compares the best repeats instead. "ceiling" is what that
+ratio would be if our cheapest repeat kept every core busy: above it, only less processor time helps.
 """
 
 import argparse
 import contextlib
 import json
+import os
 import statistics
 import time
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -21,6 +24,7 @@ import torch.distributed as dist
 from eeexec.kv import Cache, Receiver, Sender
 from eeexec.transports import TRANSPORTS, Setup
 from eeplan import CacheGroup, Layout, Model, Part, kv
+from eeplan.views import Table
 from tests.transports import isolated
 
 BYTES, LAYERS, HEAD = 128 * 2**20, 16, 128
@@ -99,11 +103,37 @@ def bare_loop(me, group, size):
     return loop
 
 
-def seconds(group, call):
+class Timing(NamedTuple):
+    seconds: float
+    processor_seconds: float  # of all three processes
+
+
+def timed(group, call):
     dist.barrier(group=group.process_group)
+    processor_start = time.process_time()
     start = time.perf_counter()
     call()
-    return max(swap(group, time.perf_counter() - start))
+    seconds = max(swap(group, time.perf_counter() - start))
+    return Timing(seconds, sum(swap(group, time.process_time() - processor_start)))
+
+
+def summary(timings, size):
+    """A row of the table, from each contender's repeats."""
+    median = {who: statistics.median(each.seconds for each in repeats) for who, repeats in timings.items()}
+    best = {who: min(each.seconds for each in repeats) for who, repeats in timings.items()}
+    processor = {who: min(each.processor_seconds for each in repeats) for who, repeats in timings.items()}
+    all_by_piece = median["by piece"] * BYTES / (PIECES * size)
+    cores = len(os.sched_getaffinity(0))
+    return {
+        "GB/s": round(BYTES / median["ours"] / 1e9, 2),
+        "over contiguous": round(median["contiguous"] / median["ours"], 2),
+        "over by piece": round(all_by_piece / median["ours"], 1),
+        "best/best": round(best["contiguous"] / best["ours"], 2),
+        "bare loop's": round(best["contiguous"] / best["bare loop"], 2) if "bare loop" in best else "",
+        "CPU ms": round(processor["ours"] * 1e3),
+        "contiguous CPU ms": round(processor["contiguous"] * 1e3),
+        "ceiling": round(best["contiguous"] / (processor["ours"] / cores), 2),
+    }
 
 
 def measure(me, group, name, write, case, repeats, options):
@@ -130,19 +160,21 @@ def measure(me, group, name, write, case, repeats, options):
         elif end:
             end.send("request", transfer).wait()
 
-    calls = (
-        (BYTES, ours),
-        (BYTES, lambda: write(np.zeros(1, int), BYTES)),
-        (PIECES * size, lambda: write(offsets.pop(), size)),
-        *([(BYTES, bare_loop(me, group, size))] if name == "torch" else []),
-    )
+    calls = {
+        "ours": ours,
+        "contiguous": lambda: write(np.zeros(1, int), BYTES),
+        "by piece": lambda: write(offsets.pop(), size),
+    }
+    if name == "torch":
+        calls["bare loop"] = bare_loop(me, group, size)
     with end or contextlib.nullcontext():
-        rates = [[moved / seconds(group, call) / 1e9 for moved, call in calls] for _ in range(repeats + 1)]
+        _warm_up, *rounds = [{who: timed(group, call) for who, call in calls.items()} for _ in range(repeats + 1)]
     keys = cache and cache.tensors["kv", LAYERS - 1][0][tables[me.rank == DECODE]].view(torch.int16)
     sums = swap(group, cache and keys.sum((0, 1, 3)).tolist())
     if [n for rank in range(tp) for n in sums[rank]] != sums[DECODE]:
         raise RuntimeError("the cache did not arrive")
-    return [(statistics.median(column), max(column)) for column in zip(*rates[1:], strict=True)]
+    timings = {who: [each[who] for each in rounds] for who in calls}
+    return {"block": f"{size // 1024} KB", "tp": f"{tp} -> 1", "order": order, **summary(timings, size)}
 
 
 def process(me, name, cases, repeats, options):
@@ -162,21 +194,12 @@ def main():
     cases = [CASES[n] for n in args.cases]
     from benchmarks.kv_move import process  # under a name that other processes can import
 
-    print(
-        "transport  block  tp    order  GB/s: ours  contiguous  by piece  ours/contiguous  ours/by piece  best/best"
-        "  bare loop's"
-    )
     for name in args.transports:
         if reason := isolated.obstacle(name):
             print(f"{name}: skipped: {reason}")
             continue
         rows = isolated.run(name, process, 3, name, cases, args.repeats, args.receiver, timeout=900)[0]
-        for (size, tp, order), ((ours, best), (whole, peak), (pieces, _), *loop) in zip(cases, rows, strict=True):
-            print(
-                f"{name:9} {size // 1024:3} KB  {tp}->1  {order:5} {ours:11.2f} {whole:11.2f} {pieces:9.2f}"
-                f" {ours / whole:16.2f} {ours / pieces:14.1f} {best / peak:10.2f}"
-                + "".join(f" {fastest / peak:12.2f}" for _, fastest in loop)
-            )
+        print(Table.of(rows, name))
 
 
 if __name__ == "__main__":

@@ -105,7 +105,8 @@ def read_deployment(
         for name in waiting:
             if os.path.realpath(name) not in seen:
                 seen.add(os.path.realpath(name))
-                size += len(text := _text(name))
+                text = _text(name)
+                size += len(text)
                 if size > MAX_FILES:
                     raise PlanError(
                         f"the files are past the limit of {MAX_FILES // 1024} KiB", "pass fewer", field="paths"

@@ -13,6 +13,7 @@ from eeplan.deployment._gaps import RESERVED, brief
 MAX_ALIASES = 1000
 MAX_EXPANDED = 4 * 2**20  # characters and nodes, with every alias written out
 MAX_DEPTH = 48
+_NODE_SIZE = 8  # what a node counts as, beside its characters
 
 _TEMPLATE = re.compile(r"^[^#\n'\"]*\{\{-? *(\.|\$|if |range |include |define |with |toYaml )|^\s*\{%", re.MULTILINE)
 _HERE_DOCUMENT = re.compile(
@@ -53,11 +54,11 @@ def _check_limits(text: str) -> None:
                 raise PlanError("an alias is inside its own anchor", "write the value out")
             size += sizes.get(str(event.anchor), 0)
         elif isinstance(event, yaml.ScalarEvent):
-            sizes[str(event.anchor)] = len(event.value) + 8
-            size += len(event.value) + 8
+            sizes[str(event.anchor)] = len(event.value) + _NODE_SIZE
+            size += len(event.value) + _NODE_SIZE
         elif isinstance(event, yaml.CollectionStartEvent):
             open_nodes.append((event.anchor, size))
-            size += 8
+            size += _NODE_SIZE
         elif isinstance(event, yaml.CollectionEndEvent):
             anchor, before = open_nodes.pop()
             sizes[str(anchor)] = size - before
@@ -115,7 +116,9 @@ def documents(
     for number, data in enumerate(found):
         own_section = (*(section or (file,)), f"{line}.{number}")
         yield Document(file, name or (file if not section else ""), data, own_section, is_excerpt)
-        for key, value in mapping(at(data, "data")).items() if at(data, "kind") == "ConfigMap" else ():
+        if at(data, "kind") != "ConfigMap":
+            continue
+        for key, value in mapping(at(data, "data")).items():
             if _YAML_NAME.fullmatch(str(key)) and isinstance(value, str):
                 yield from if_yaml(file, value, line_of(value), own_section, key, is_excerpt=is_excerpt)
 

@@ -71,7 +71,10 @@ def _can_read(option: Option, text: str) -> bool:
 
 def _holds_flags(word: str) -> bool:
     """Whether a gap that follows a flag stands for more flags, rather than for its value."""
-    return word.startswith(UNKNOWN) and bool((gap := gaps(word)[0]).flags or _NAMED_FOR_FLAGS.match(gap.label))
+    if not word.startswith(UNKNOWN):
+        return False
+    gap = gaps(word)[0]
+    return bool(gap.flags or _NAMED_FOR_FLAGS.match(gap.label))
 
 
 class _FlagTable:
@@ -139,13 +142,13 @@ class Arguments:
 
     def _scan(self, words: Sequence[str]) -> None:
         model_flag = self._table.options["model"].spellings.split()[0]
-        groups: list[list[str]] = [[model_flag]]
+        runs: list[list[str]] = [[model_flag]]  # Each is a flag and the words after it. The model may come bare.
         for word in words:
             if _FLAG.match(word):
-                groups.append(word.split("=", 1))
+                runs.append(word.split("=", 1))
             else:
-                groups[-1].append(word)
-        for number, (key, *values) in enumerate(groups):
+                runs[-1].append(word)
+        for number, (key, *values) in enumerate(runs):
             written, _, path = key.partition(".")
             flag = self._meant(written)
             self._perhaps.pop(flag, None)
@@ -164,8 +167,9 @@ class Arguments:
     def _take(self, flag: str, path: str, values: Sequence[str]) -> int:
         """Notes a flag, and returns how many of the words after it are its own."""
         switches = self._table.switches
-        if flag.startswith("--no-") and f"--{flag[5:]}" in switches:
-            self._flags[f"--{flag[5:]}"] = False
+        negated = f"--{flag.removeprefix('--no-')}"
+        if flag.startswith("--no-") and negated in switches:
+            self._flags[negated] = False
             return 0
         is_ours = flag in self._table.flags
         is_a_switch = flag in switches if is_ours else _SWITCH.match(flag)
@@ -265,7 +269,7 @@ class Arguments:
             finding: Finding = problem.args[0]
             if option.weight != "major" and finding.kind == "unresolved":
                 finding = attrs.evolve(finding, severity="note")
-            return Setting(None, spelling, True, finding)
+            return Setting(None, spelling, given=True, problem=finding)
         flag = spellings[0].partition(".")[0]
         may_hide = flag.startswith("-") and flag not in self._flags and option.weight != "name"
         return Setting(option.default, spellings[0], problem=self._hidden if may_hide else None)

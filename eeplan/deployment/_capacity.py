@@ -9,7 +9,7 @@ from eeplan._values import ceil_div
 from eeplan.deployment._finding import Finding
 from eeplan.deployment._layouts import nearest_flags
 from eeplan.deployment._server import Server
-from eeplan.kv._regions import HCCL_REGIONS
+from eeplan.kv._regions import HCCL_REGIONS, align_up
 
 _LARGEST_DEFAULT_GRAPH = 512
 _LARGEST_DEEPEP_BATCH = 1024
@@ -29,7 +29,7 @@ def _region_count(server: Server) -> int:
         count = 0
         for group in model.groups:
             tensors = 1 if is_packed or group.name == "indexer" else 2
-            count += tensors * sum(first <= layer < stop for layer in group.layers)
+            count += tensors * len([layer for layer in group.layers if first <= layer < stop])
         counts.append(count)
         first = stop
     return max(counts)
@@ -93,7 +93,13 @@ def _step_config(server: Server, device: str) -> step.Config | None:
 
 def _step_configs(server: Server, device: str | None) -> list[step.Config]:
     """One for each device that the server may run on."""
-    return list(filter(None, (_step_config(server, name) for name in ([device] if device else ["a2", "a3"]))))
+    devices = [device] if device else ["a2", "a3"]
+    return list(filter(None, (_step_config(server, name) for name in devices)))
+
+
+def _takes_mc2(config: step.Config, tokens: int) -> bool:
+    comm, _ = step.choose_moe_comm(config, tokens)
+    return comm in _MC2
 
 
 def _has_mc2(server: Server) -> bool:
@@ -106,7 +112,7 @@ def mc2_mask(server: Server, device: str | None) -> Iterator[Finding]:
         return
     size = step.Config(tp=server.tp, experts=1, max_batched_tokens=batch).mask_size
     if size > batch:
-        uses = [step.choose_moe_comm(config, batch)[0] in _MC2 for config in _step_configs(server, device)]
+        uses = [_takes_mc2(config, batch) for config in _step_configs(server, device)]
         message = (
             f"{server.flag('batch_tokens')} is not a multiple of tp={server.tp}: a full batch is padded to {size} "
             f"tokens, but vllm-ascend's mc2 mask has {batch}, so such a step fails under MC2; "
@@ -123,28 +129,25 @@ def _comms(config: step.Config) -> str:
 
 
 def mc2_capacity(server: Server, device: str | None) -> Iterator[Finding]:
-    if not _has_mc2(server) or not (configs := [c for c in _step_configs(server, device) if c.device.mc2 and c.ep > 1]):
+    if not _has_mc2(server):
+        return
+    configs = [config for config in _step_configs(server, device) if config.device.mc2 and config.ep > 1]
+    if not configs:
         return
     capacity = configs[0].mc2_capacity
-    each = configs[0].decode_tokens
+    per_request = configs[0].decode_tokens
     message = f"the mc2 capacity is {capacity} tokens; the MoE collective is, {'; '.join(map(_comms, configs))}"
     yield server.finding("note", "mc2", message)
-    full = min((server["requests"] or 0) * each, configs[0].max_batched_tokens)
-    slow = [
-        c for c in configs if step.choose_moe_comm(c, 1)[0] in _MC2 and step.choose_moe_comm(c, full)[0] not in _MC2
-    ]
+    full = min((server["requests"] or 0) * per_request, configs[0].max_batched_tokens)
+    slow = [config for config in configs if _takes_mc2(config, 1) and not _takes_mc2(config, full)]
     if slow and server.role != "prefill":
-        cure = server.flag("requests", max(capacity // each, 1))
+        cure = server.flag("requests", max(capacity // per_request, 1))
         if attrs.evolve(slow[0], graph_sizes=[full]).mc2_capacity >= full:
             cure += f", or capture a graph of {full} tokens"
         message = (
             f"{server.flag('requests')} makes decode batches of {full} tokens, past the mc2 capacity of {capacity}"
         )
         yield server.finding("warning", "mc2", f"{message}, so they take a slower collective; use {cure}")
-
-
-def _aligned(size: int, unit: int) -> int:
-    return ceil_div(size, unit) * unit
 
 
 def hccl_buffer(server: Server, device: str | None) -> Iterator[Finding]:
@@ -154,19 +157,19 @@ def hccl_buffer(server: Server, device: str | None) -> Iterator[Finding]:
     if not server["hccl_buffer"] or server["fused_mc2"]:
         return
     config = _step_config(server, "a3")
-    if config is None or server.checkpoint is None or step.choose_moe_comm(config, 1)[0] not in _MC2:
+    if config is None or server.checkpoint is None or not _takes_mc2(config, 1):
         return
     described = server.checkpoint.config
     if not isinstance(hidden := (described.get("text_config") or described).get("hidden_size"), int):
         return
     tokens = ceil_div(config.mc2_capacity, config.tp)
-    dispatched = _aligned(_aligned(2 * hidden, 32) + 64, 512) * (config.experts + server["redundant"])
-    combined = _aligned(2 * hidden, 512) * config.top_k
+    dispatched = align_up(align_up(2 * hidden, 32) + 64, 512) * (config.experts + server["redundant"])
+    combined = align_up(2 * hidden, 512) * config.top_k
     needed = ceil_div(2 * tokens * (dispatched + combined), 2**20)
     if needed > server["hccl_buffer"]:
         message = (
             f"{server.flag('hccl_buffer')} is too small on a3: MC2 needs about {needed} MiB for {tokens} tokens a "
-            f"rank; use {server.flag('hccl_buffer', _aligned(needed + needed // 16, 32))}"
+            f"rank; use {server.flag('hccl_buffer', align_up(needed + needed // 16, 32))}"
         )
         yield server.finding("warning", "mc2", message)
 
@@ -177,12 +180,12 @@ def deepep_buffer(server: Server) -> Iterator[Finding]:
         return
     if server["deepep_mode"] == "normal" or (server.role == "prefill" and server["deepep_mode"] == "auto"):
         return
-    each = (server["verified_tokens"] or 1) if server["speculation"] else 1
-    tokens = ceil_div(server["requests"] // server.attention_dp * each, server.tp)
+    per_request = (server["verified_tokens"] or 1) if server["speculation"] else 1
+    tokens = ceil_div(server["requests"] // server.attention_dp * per_request, server.tp)
     limit = server["deepep_tokens"]
     if 0 < limit < tokens:
         cures = [server.flag("deepep_tokens", tokens)] if tokens <= _LARGEST_DEEPEP_BATCH else []
-        cures.append(server.flag("requests", max(limit * server.tp // each, 1) * server.attention_dp))
+        cures.append(server.flag("requests", max(limit * server.tp // per_request, 1) * server.attention_dp))
         message = (
             f"{server.flag('requests')} makes batches of {tokens} tokens a rank, and DeepEP's low-latency buffer takes "
             f"{limit}; use {', or '.join(cures)}"
@@ -215,8 +218,9 @@ def expert_slots(server: Server) -> Iterator[Finding]:
     if server["redundant"] and not balanced and server.framework == "vllm-ascend":
         yield server.finding("warning", "experts", f"{server.flag('redundant')} is ignored; use {_eplb_flag(server)}")
     if slots % ranks:
-        cure = server.flag("redundant", _aligned(slots, ranks) - count)
-        cure += f" and {_eplb_flag(server)}" if not balanced else ""
+        cure = server.flag("redundant", align_up(slots, ranks) - count)
+        if not balanced:
+            cure += f" and {_eplb_flag(server)}"
         fault = "too few expert slots" if slots - slots % ranks < count else "uneven expert slots"
         message = (
             f"{fault}: {count} experts and {slots - count} redundant ones do not fill {ranks} ranks evenly; use {cure}"

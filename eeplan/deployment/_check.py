@@ -55,9 +55,8 @@ class Report(Shown):
 
     def __str__(self) -> str:
         lines = [": ".join(filter(None, (f.severity, f.where, f.message))) for f in self.findings]
-        return "\n\n".join(
-            filter(None, (str(self.deployment), "\n".join(lines), *map(str, self.costs), self._counts()))
-        )
+        paragraphs = [str(self.deployment), "\n".join(lines), *map(str, self.costs), self._counts()]
+        return "\n\n".join(filter(None, paragraphs))
 
     def __repr__(self) -> str:
         return f"<Report of {self._counts()}>"
@@ -68,9 +67,9 @@ def _assumptions(p: Server, d: Server) -> Iterator[Finding]:
     hybrid = "state" in p.kinds
     for server in (p, d):
         if hybrid or not (server.gives("block_size") or server.is_on_npu):
-            who = (
-                "the framework may raise it for a hybrid model" if hybrid else "an attention back end may pick another"
-            )
+            who = "an attention back end may pick another"
+            if hybrid:
+                who = "the framework may raise it for a hybrid model"
             message = f"descriptors and prefix hits are for {server.flag('block_size', server.block_size)}; {who}"
             yield server.finding("note", "unresolved", message)
     stored = p.model.groups[0].parts[0].dtype
@@ -89,13 +88,24 @@ def _releases(servers: Sequence[Server]) -> Iterator[Finding]:
 def _of_one(
     server: Server, servers: Sequence[Server], device: str | None, memory_gib: float | None
 ) -> Iterator[Iterator[Finding]]:
-    yield from (_layouts.sizes(server), _layouts.layer_split(server), _own.parts(server), _own.settings(server))
-    yield from (_sides.has_rules(server), _sides.kept_block_size(server))
-    yield from (_sides.declared_size(server, servers, side, size) for side in SIDES for size in ("tp", "dp", "pp"))
-    if not _layouts.fault(server):
-        yield from (_capacity.regions(server), _capacity.mc2_mask(server, device))
-        yield from (_capacity.mc2_capacity(server, device), _capacity.hccl_buffer(server, device))
-        yield from (_capacity.deepep_buffer(server), _capacity.expert_slots(server), _devices.fit(server, memory_gib))
+    yield _layouts.sizes(server)
+    yield _layouts.layer_split(server)
+    yield _own.parts(server)
+    yield _own.settings(server)
+    yield _sides.has_rules(server)
+    yield _sides.kept_block_size(server)
+    for side in SIDES:
+        for size in ("tp", "dp", "pp"):
+            yield _sides.declared_size(server, servers, side, size)
+    if _layouts.fault(server):
+        return
+    yield _capacity.regions(server)
+    yield _capacity.mc2_mask(server, device)
+    yield _capacity.mc2_capacity(server, device)
+    yield _capacity.hccl_buffer(server, device)
+    yield _capacity.deepep_buffer(server)
+    yield _capacity.expert_slots(server)
+    yield _devices.fit(server, memory_gib)
 
 
 def _of_each_launch(server: Server) -> Iterator[Iterator[Finding]]:
@@ -109,9 +119,14 @@ def _of_a_pair(p: Server, d: Server) -> Iterator[Iterator[Finding]]:
     yield _sides.same_connector(p, d)
     if p.framework != d.framework:
         return
-    yield from (_sides.same_model(p, d), _sides.same_dtype(p, d))
-    yield from (_sides.known_blocks(p, d), _sides.declared_split(p, d), _sides.engine_ids(p, d))
-    yield from (refused((p, d)), _own.handshake(p, d), _ports.side_channel(p, d))
+    yield _sides.same_model(p, d)
+    yield _sides.same_dtype(p, d)
+    yield _sides.known_blocks(p, d)
+    yield _sides.declared_split(p, d)
+    yield _sides.engine_ids(p, d)
+    yield refused((p, d))
+    yield _own.handshake(p, d)
+    yield _ports.side_channel(p, d)
 
 
 def _gather(checks: Iterable[Iterator[Finding]]) -> Iterator[Finding]:
@@ -132,9 +147,9 @@ def _findings(
         yield from _gather([refused(*((server,) for server in alike))])
     for server in servers:
         yield from _gather(_of_each_launch(server))
-    sizes = Counter(p.group for p, _ in pairs)
+    sizes = Counter(p.deployment for p, _ in pairs)
     for p, d in pairs:
-        may_be_alternatives = p.place.is_excerpt and sizes[p.group] > 1 and not p.place.is_with(d.place)
+        may_be_alternatives = p.place.is_excerpt and sizes[p.deployment] > 1 and not p.place.is_with(d.place)
         for finding in _gather(_of_a_pair(p, d)):
             if may_be_alternatives and finding.severity == "error":
                 finding = Finding("warning", finding.kind, finding.where, f"if run with {p.where}: {finding.message}")

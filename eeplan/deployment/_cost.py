@@ -98,10 +98,11 @@ def cost(p: Server, d: Server, tokens: int, link_gbps: float) -> Cost:
         for sender, size in routes.senders_to(rank, request).items():
             sent[sender] += size
             received[rank] += size
-    layers = model.layers + model.draft_layers if draft else model.layers
+    layers = model._layer_count(draft=draft)
     descriptors = 0
     for group in model.groups:
-        descriptors += _descriptors(group, layouts, request) * sum(layer < layers for layer in group.layers)
+        moving = [layer for layer in group.layers if layer < layers]
+        descriptors += _descriptors(group, layouts, request) * len(moving)
     return Cost(
         prefill=p.where,
         decode=d.where,

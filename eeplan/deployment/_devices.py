@@ -24,9 +24,9 @@ def _used(server: Server) -> range:
     if server.framework == "sglang":
         replicas = 1 if server["dp_attention"] else server["dp"]
         count = ceil_div(server["tp"] * server["pp"] * replicas, server["nodes"])
-        return range(
-            server["first_device"], server["first_device"] + count * server["device_step"], server["device_step"]
-        )
+        first = server["first_device"]
+        stride = server["device_step"]
+        return range(first, first + count * stride, stride)
     engine = server["tp"] * server["pp"] * server["pcp"]
     if server["nodes"] > 1:
         return range(ceil_div(engine * server["dp"], server["nodes"]))

@@ -34,7 +34,8 @@ class Gathering:
         order = list(dict.fromkeys(source.file for source in sources))
         scripts = sorted([*whole_files.values(), *blocks, *found.scripts], key=lambda s: (order.index(s.file), s.line))
         readings = [(script, self._read(script)) for script in scripts]
-        readings = [(s, r) for s, r in readings if not (s is whole_files.get(s.file) and s.file in self._files.used)]
+        run_by_others = [whole_files[file] for file in self._files.used if file in whole_files]
+        readings = [(script, reading) for script, reading in readings if script not in run_by_others]
         self._take(readings)
         self.launches = [self._with_config(launch) for launch in self.launches]
 
@@ -96,9 +97,9 @@ class Gathering:
 
     def _with_config(self, launch: Launch) -> Launch:
         """The flags of its `--config` file come first, so that those of the command win."""
-        words = [
-            part for word in launch.arguments for part in (word.split("=", 1) if word[:9] == "--config=" else [word])
-        ]
+        words = []
+        for word in launch.arguments:
+            words += word.split("=", 1) if word.startswith("--config=") else [word]
         if "--config" not in words[:-1]:
             return launch
         at = words.index("--config")

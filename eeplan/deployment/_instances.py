@@ -38,9 +38,19 @@ class _RankKind(NamedTuple):
 
 
 _NODES = _RankKind(
-    "node rank", "nodes", ("leader", "leader_port"), lambda s: range(s["node"], s["node"] + 1), ("node",)
+    noun="node rank",
+    size="nodes",
+    leader=("leader", "leader_port"),
+    ranks=lambda server: range(server["node"], server["node"] + 1),
+    rank_settings=("node",),
 )
-_DP = _RankKind("dp rank", "dp", ("dp_leader", "dp_leader_port"), lambda s: s.dp_ranks, ("dp_rank", "dp_start"))
+_DP = _RankKind(
+    noun="dp rank",
+    size="dp",
+    leader=("dp_leader", "dp_leader_port"),
+    ranks=lambda server: server.dp_ranks,
+    rank_settings=("dp_rank", "dp_start"),
+)
 
 
 def _axis(server: Server) -> _RankKind | None:
@@ -62,7 +72,7 @@ def _instances(servers: Sequence[Server]) -> dict[tuple[object, ...], list[Serve
     for server in servers:
         if axis := _axis(server):
             leader = tuple(server.get(name) or "" for name in axis.leader)
-            page = server.group if server.place.is_excerpt else ()
+            page = server.deployment if server.place.is_excerpt else ()
             found.setdefault((axis, page, server.framework, server.role, *leader), []).append(server)
     return found
 
@@ -108,9 +118,8 @@ def _ranks(axis: _RankKind, members: Sequence[Server], is_sure: bool) -> Iterato
         message = (
             f"{axis.noun} {format_ranges(missing)} of {size} is not among the launches, and the others wait for it"
         )
-        is_a_hole = len({(server.source, server.line) for server in members}) > 1 and missing[0] < max(
-            counts, default=0
-        )
+        are_several_commands = len({(server.source, server.line) for server in members}) > 1
+        is_a_hole = are_several_commands and missing[0] < max(counts, default=0)
         yield members[0].finding("warning" if is_a_hole else "note", "instance", f"{message}; start it too")
 
 
@@ -153,7 +162,7 @@ def _engine_ids(servers: Sequence[Server]) -> Iterator[Finding]:
         is_named = name and UNKNOWN not in name
         if not is_whole or not is_named or server.get("connector") not in NIXL_CONNECTORS:
             continue
-        first = seen.setdefault((server.group, name), server)
+        first = seen.setdefault((server.deployment, name), server)
         if first is not server:
             message = f"{server.flag('engine_id')} is also that of {first.where}, so decode confuses them; leave it out"
             yield server.finding("warning", "instance", message)

@@ -25,7 +25,8 @@ MENTIONS_A_LAUNCH = re.compile(
     "|".join([*(r"[\s\\]+".join(map(re.escape, words)) for words in _PROGRAMS), "vllm-openai"])
 )
 _SIDE = re.compile(
-    r"chunked.prefill|spec\w{0,7}.decod|(?:prefill|decode).context|(prefill|\bp\d(?![^\W_]))|(decod|\bd\d(?![^\W_]))",
+    r"chunked.prefill|spec\w{0,7}.decod|(?:prefill|decode).context"  # features, which name no side
+    r"|(?P<prefill>prefill|\bp\d(?![^\W_]))|(?P<decode>decod|\bd\d(?![^\W_]))",
     re.IGNORECASE,
 )
 
@@ -115,7 +116,7 @@ def folder_name(path: str) -> str:
 
 def side_named_in(text: str) -> str:
     """'prefill' or 'decode' if `text` speaks of only that one."""
-    sides = {SIDES[found.lastindex - 1] for found in _SIDE.finditer(text) if found.lastindex}
+    sides = {found.lastgroup for found in _SIDE.finditer(text) if found.lastgroup}
     return sides.pop() if len(sides) == 1 else ""
 
 

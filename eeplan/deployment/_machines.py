@@ -36,7 +36,7 @@ def run_together(a: Server, b: Server) -> bool | None:
         return True
     first, second = sorted((a.place, b.place), key=lambda place: place.number)
     is_one_run = first.run == second.run
-    if a.group != b.group or first.machine != second.machine or are_apart(a, b):
+    if a.deployment != b.deployment or first.machine != second.machine or are_apart(a, b):
         return False
     if is_one_run and not first.is_with(second):
         return False

@@ -33,7 +33,7 @@ def resize_everywhere(servers: Sequence[Server]) -> Iterator[Finding]:
     deployments: dict[object, list[Server]] = {}
     for server in servers:
         if server.framework == "vllm" and server.get("elastic") and server.is_known("eeplan"):
-            key = (server.group, server.role, server["dp_leader"], server["dp_leader_port"])
+            key = (server.deployment, server.role, server["dp_leader"], server["dp_leader_port"])
             deployments.setdefault(key, []).append(server)
     for ranks in deployments.values():
         ours = [rank for rank in ranks if "elastic" in _parts.named(rank["eeplan"])]
@@ -93,11 +93,11 @@ def handshake(p: Server, d: Server) -> Iterator[Finding]:
     if p.framework == "sglang" or not p.connector == d.connector == OWN_CONNECTOR:
         return
     secrets = p["own_secret"], d["own_secret"]
-    if secrets[0] != secrets[1] and UNKNOWN not in "".join(secrets):
+    if p["own_secret"] != d["own_secret"] and UNKNOWN not in "".join(secrets):
         message = "the sides disagree on their secret, so each refuses the other; give both the same"
         yield d.finding("error" if all(secrets) else "warning", "mismatch", message)
     theirs = _identity(p)
-    ours = tuple(item for item in _identity(d) if item[0] in dict(theirs))
+    ours = tuple((factor, value) for factor, value in _identity(d) if factor in dict(theirs))
     offer = Offer(
         name="", prompt="", media=(), tokens=0, blocks=(), layout=Layout(), senders=(), identity=theirs, lease=0
     )

@@ -15,12 +15,16 @@ _PLACE = (
 )  # fmt: skip
 
 
+def _says_where(setting: str) -> bool:
+    return setting in _PLACE or setting.endswith("_port")
+
+
 def alike(servers: Sequence[Server]) -> list[list[Server]]:
     """The sets of launches that differ only in where they run, such as the ranks of one instance."""
     sets: dict[object, list[Server]] = {}
     for server in servers:
-        settings = tuple(item for item in server.settings if item[0] not in _PLACE and not item[0].endswith("_port"))
-        sets.setdefault((server.framework, server.group, server.role, settings), []).append(server)
+        settings = tuple((name, setting) for name, setting in server.settings if not _says_where(name))
+        sets.setdefault((server.framework, server.deployment, server.role, settings), []).append(server)
     return list(sets.values())
 
 
@@ -47,7 +51,7 @@ def pairs(servers: Sequence[Server]) -> list[tuple[Server, Server]]:
     """Each prefill with each decode of its deployment, unless both have closer ties elsewhere."""
     sets = alike(servers)
     sides = [[n for n, members in enumerate(sets) if members[0].role == side] for side in SIDES]
-    found = [(p, d) for p, d in itertools.product(*sides) if sets[p][0].group == sets[d][0].group]
+    found = [(p, d) for p, d in itertools.product(*sides) if sets[p][0].deployment == sets[d][0].deployment]
     for are_tied in _TIES:
         tied = {(p, d) for p, d in found if are_tied(sets[p], sets[d])}
         taken = {n for pair in tied for n in pair}

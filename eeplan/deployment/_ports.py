@@ -14,6 +14,7 @@ from eeplan.errors import PlanError
 from eeplan.layout import Layout
 from eeplan.views import format_ranges
 
+_FIRST_UNPRIVILEGED = 1024
 _END = 65536
 
 
@@ -39,7 +40,8 @@ def _for_each_rank(server: Server, name: str, layout: Layout) -> range:
     if server["nodes"] == 1 or len(ranks) < server["dp"]:
         return ports
     share = ceil_div(len(ports), server["nodes"])
-    return ports[server["node"] * share :][:share]
+    first = server["node"] * share
+    return ports[first : first + share]
 
 
 def _one(port: int) -> range:
@@ -111,12 +113,14 @@ def _free(claim: _PortClaim, others: Sequence[_PortClaim]) -> int:
     start = claim.ports.start
     size = len(claim.ports)
     taken = sorted((other.ports.start, other.ports.stop) for other in others if other is not claim)
-    for first in (start, 1024 + start - claim.server[claim.name]):
+    offset = start - claim.server[claim.name]  # of its first port from the setting's value
+    for first in (start, _FIRST_UNPRIVILEGED + offset):
         for low, high in taken:
-            first = high if low < first + size and first < high else first
+            if low < first + size and first < high:
+                first = high
         if first + size <= _END:
             break
-    return int(claim.server[claim.name] + first - start)
+    return int(first - offset)
 
 
 def clashes(servers: Sequence[Server]) -> Iterator[Finding]:

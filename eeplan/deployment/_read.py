@@ -1,5 +1,6 @@
 """Files in, one `Deployment` out: which servers they launch, on which framework, and which side each is."""
 
+import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple, cast
@@ -91,19 +92,15 @@ def _given(options: ReadOptions) -> Given:
         raise PlanError("variables must map names to text, as in {'TP': '8'}", field="variables")
     if not isinstance(each, Mapping):
         raise PlanError("each must map names to lists, as in {'ROLE': ['prefill', 'decode']}", field="each")
-    given = Given(
-        {instance("a variable's name", name, str): clean(name, text) for name, text in variables.items()},
-        {instance("a variable's name", name, str): tuple(clean(name, text) for text in items(name, texts, 64))
-         for name, texts in each.items()},
-    )  # fmt: skip
-    if not all(given.each.values()):
+    values = {instance("a variable's name", name, str): clean(name, text) for name, text in variables.items()}
+    choices = {}
+    for name, texts in each.items():
+        choices[instance("a variable's name", name, str)] = tuple(clean(name, text) for text in items(name, texts, 64))
+    if not all(choices.values()):
         raise PlanError("each has a variable without values", "give it at least one", field="each")
-    if (
-        sum(map(len, given.values.values())) + sum(len(text) for texts in given.each.values() for text in texts)
-        > MAX_TEXT
-    ):
+    if sum(map(len, itertools.chain(values.values(), *choices.values()))) > MAX_TEXT:
         raise PlanError(f"the variables are past the limit of {MAX_TEXT // 1024} KiB", "pass shorter ones")
-    return given
+    return Given(values, choices)
 
 
 def _is_on_npu(launch: Launch) -> bool:
@@ -121,10 +118,12 @@ def _hint(launch: Launch, launches: Sequence[Launch]) -> str:
 
 def _exists(server: Server) -> bool:
     """A rank that was only tried may be past the last."""
+    if not server.place.rank:
+        return True
     try:
-        return not server.place.rank or (
-            server["node"] < server["nodes"] and (server.framework == "sglang" or server.dp_ranks.stop <= server["dp"])
-        )
+        if server["node"] >= server["nodes"]:
+            return False
+        return server.framework == "sglang" or bool(server.dp_ranks.stop <= server["dp"])
     except Unknown:
         return True
 
@@ -199,7 +198,7 @@ def deployment_of(gathering: Gathering, files: Sequence[str], options: ReadOptio
         own = [*arguments.findings, *(setting.problem for setting in arguments.settings.values() if setting.problem)]
         findings += [placed(finding, server.where) for finding in dict.fromkeys(own)]
         findings += _removed_flags(server, arguments.flags)
-    return Deployment(tuple(_roles.grouped(servers)), tuple(dict.fromkeys(findings)), options.device)
+    return Deployment(tuple(_roles.with_deployments(servers)), tuple(dict.fromkeys(findings)), options.device)
 
 
 def read_scripts(

@@ -21,7 +21,11 @@ def _rules_for(framework: str, releases: tuple[str, ...], connectors: tuple[str 
             return False
         if not set(rule.releases) & set(releases) or (source.replaced_by_ours and OWN_CONNECTOR in connectors):
             return False
-        return source.connectors is None or all(name and name in (source.connectors or [name]) for name in connectors)
+        if source.connectors is None:  # It holds with any connector or none.
+            return True
+        if not source.connectors:  # It holds with any.
+            return all(connectors)
+        return all(name in source.connectors for name in connectors)
 
     return list(filter(applies, RULES))
 
@@ -66,7 +70,8 @@ def _cures(rule: Rule, servers: Sequence[Server], *, strictly: bool) -> Iterator
         if name == "role":
             hints.insert(0, {"prefill": "kv_producer", "decode": "kv_consumer"}.get(server.role, server["role"]))
         elif side or name == "interleave":
-            hints.insert(0, servers[at - 1].get("block_size" if name == "interleave" else name))
+            other_side = servers[at - 1]  # or itself, if it is alone
+            hints.insert(0, other_side.get("block_size" if name == "interleave" else name))
         if not server.is_known(name):
             continue
         cure = nearest_flags(server, name, functools.partial(works, at), *(hint for hint in hints if hint != ""))
@@ -91,8 +96,10 @@ def refused(*cases: tuple[Server, ...]) -> Iterator[Finding]:
     """One finding for each set of settings at fault, in the first of `cases` that has it: each a server, or a pair."""
     said: set[str] = set()
     for servers in cases:
+        if any(map(fault, servers)):
+            continue
         by_blames: dict[str, list[Rule]] = {}
-        for rule in () if any(map(fault, servers)) else broken(*servers):
+        for rule in broken(*servers):
             by_blames.setdefault(rule.blames, []).append(rule)
         yield from (_finding(rules, servers) for blames, rules in by_blames.items() if blames not in said)
         said.update(by_blames)

@@ -58,23 +58,25 @@ def inferred(servers: Sequence[Server], hints: Sequence[str]) -> tuple[list[Serv
         for n in dynamo:
             if not roles[n] and not servers[n].gives("worker"):
                 roles[n] = "decode"
-    loose = [n for n, server in enumerate(servers) if not roles[n] and _needs_a_side(server, hints[n])]
-    said = {n: hints[n] for n in loose if hints[n]}
-    missing = [side for side in SIDES if side not in (*roles, *said.values())]
-    if len(loose) > 1 and len(said) == len(loose) and missing:  # All hints name one side, so they are idle.
-        said = {}
+    sideless = [n for n, server in enumerate(servers) if not roles[n] and _needs_a_side(server, hints[n])]
+    hinted = {n: hints[n] for n in sideless if hints[n]}
+    missing = [side for side in SIDES if side not in (*roles, *hinted.values())]
+    if len(sideless) > 1 and len(hinted) == len(sideless) and missing:  # All hints name one side, so they are idle.
+        hinted = {}
         missing = [side for side in SIDES if side not in roles]
-    rest = [n for n in loose if n not in said]
+    rest = [n for n in sideless if n not in hinted]
     ordered = dict(zip(rest, missing, strict=True)) if len(rest) == len(missing) else {}
-    roles = [role or said.get(n) or ordered.get(n, "") for n, role in enumerate(roles)]
+    roles = [role or hinted.get(n) or ordered.get(n, "") for n, role in enumerate(roles)]
     servers = [
         attrs.evolve(_under_dynamo(server, role), role=role) for server, role in zip(servers, roles, strict=True)
     ]
 
     findings = list(_contradictions(servers, hints))
-    for n in loose if len(servers) > 1 else ():
+    if len(servers) == 1:
+        return servers, findings
+    for n in sideless:
         if servers[n].role:
-            how = "its name or comment" if n in said else "the order of the launches"
+            how = "its name or comment" if n in hinted else "the order of the launches"
             message = f"its flags name no side, so it is taken as {roles[n]} from {how}; --roles says otherwise"
             findings.append(servers[n].finding("note", "script", message))
         else:
@@ -94,18 +96,20 @@ def _contradictions(servers: Sequence[Server], hints: Sequence[str]) -> Iterator
             yield server.finding(severity, "mismatch", message + f"use {server.role_flag(hint)}")
 
 
-def grouped(servers: Sequence[Server]) -> list[Server]:
+def with_deployments(servers: Sequence[Server]) -> list[Server]:
     """A deployment is the smallest section that has both sides. A side that is left over joins the one before it."""
-    groups: dict[int, tuple[str, ...]] = {}
+    deployments: dict[int, tuple[str, ...]] = {}
     sections = {server.place.section[:depth] for server in servers for depth in range(len(server.place.section) + 1)}
     for section in sorted(sections, key=len, reverse=True):
-        inside = [n for n, s in enumerate(servers) if n not in groups and s.place.section[: len(section)] == section]
+        inside = [
+            n for n, s in enumerate(servers) if n not in deployments and s.place.section[: len(section)] == section
+        ]
         if {servers[n].role for n in inside} >= {*SIDES}:
-            groups |= {n: section for n in inside if servers[n].role or not servers[n].place.is_excerpt}
-    last = groups[min(groups)] if groups else ()
+            deployments |= {n: section for n in inside if servers[n].role or not servers[n].place.is_excerpt}
+    last = deployments[min(deployments)] if deployments else ()
     result = []
     for n, server in enumerate(servers):
-        last = groups.get(n, last)
-        is_alone = n not in groups and server.place.is_excerpt and not server.role
-        result.append(attrs.evolve(server, group=(*server.place.section, "alone") if is_alone else last))
+        last = deployments.get(n, last)
+        is_alone = n not in deployments and server.place.is_excerpt and not server.role
+        result.append(attrs.evolve(server, deployment=(*server.place.section, "alone") if is_alone else last))
     return result

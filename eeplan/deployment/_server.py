@@ -31,7 +31,7 @@ _MODELLED_DTYPES = (
 class Server:
     """`server["tp"]` is a setting's value, and raises `Unknown` if the script does not settle it.
 
-    `role` is "prefill", "decode", or empty for a server on its own. `group` names the deployment that it belongs to,
+    `role` is "prefill", "decode", or empty for a server on its own. `deployment` names the one that it belongs to,
     where the files hold several.
     """
 
@@ -45,7 +45,7 @@ class Server:
     is_on_npu: bool = False
     may_have_more_flags: bool = False
     role: str = ""
-    group: tuple[str, ...] = ()
+    deployment: tuple[str, ...] = ()
     checkpoint: Checkpoint | None = None
     given_model: Model | None = None
     _by_name: dict[str, Setting] = attrs.field(
@@ -129,7 +129,9 @@ class Server:
             return brief(f"{module}.{name}")
         if name == "NixlConnector" and self["nixl_mode"] == "push" and self.releases.names != RELEASES["vllm"][:1]:
             return "NixlPushConnector"
-        return "NixlConnector" if name == "NixlPullConnector" else name and brief(name)
+        if name == "NixlPullConnector":
+            return "NixlConnector"
+        return brief(name) if name else name
 
     @property
     def cache_dtype(self) -> str:

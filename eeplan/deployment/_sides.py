@@ -108,7 +108,7 @@ def kept_block_size(server: Server) -> Iterator[Finding]:
 def declared_size(server: Server, servers: Sequence[Server], side: str, size: str) -> Iterator[Finding]:
     """vllm-ascend's connectors take both sides' sizes from their JSON, not from the flags."""
     described = [server] if server.role == side else [s for s in servers if s.role == side]
-    described = [s for s in described if s.framework == server.framework and s.group == server.group]
+    described = [s for s in described if s.framework == server.framework and s.deployment == server.deployment]
     name = f"{side}.{size}"
     if server.framework != "vllm-ascend" or server.connector not in ASCEND_CONNECTORS:
         return
@@ -134,7 +134,11 @@ def declared_split(p: Server, d: Server) -> Iterator[Finding]:
     if d.framework != "vllm-ascend" or d.connector not in ("MooncakeConnectorV1", "MooncakeHybridConnector"):
         return
     said = d["prefill.layer_split"]
-    if p["pp"] > 1 and (real := p.split()) != (assumed := said or p.replace("layer_split", None).split()):
+    if p["pp"] == 1:
+        return
+    real = p.split()
+    assumed = said or p.replace("layer_split", None).split()
+    if real != assumed:
         counts = [brief(",".join(map(str, split))) for split in (real, assumed)]
         message = f"the sides disagree: prefill splits its layers {counts[0]}, and decode pulls them as {counts[1]}; "
         cure = f"use {d.flag('prefill.layer_split', real)}, as a string"

@@ -33,10 +33,11 @@ def _is_misspelt(written: str, meant: str) -> bool:
     """Hyphens, case, or a letter or two in one long word. `--cp-size` is no slip for `--tp-size`."""
     if written.lower().replace("-", "").replace("_", "") == meant.replace("-", ""):
         return True
-    words = [flag.lstrip("-").split("-") for flag in (written, meant)]
-    if len(words[0]) != len(words[1]) or len(words[1]) < 2:
+    written_words = written.lstrip("-").split("-")
+    meant_words = meant.lstrip("-").split("-")
+    if len(written_words) != len(meant_words) or len(meant_words) < 2:
         return False
-    differing = [(a, b) for a, b in zip(*words, strict=True) if a != b]
+    differing = [(a, b) for a, b in zip(written_words, meant_words, strict=True) if a != b]
     if len(differing) != 1:
         return False
     a, b = differing[0]

@@ -34,11 +34,14 @@ class Documents:
         self.scripts: list[Script] = []
         self.mounted: dict[str, Script] = {}
         self._config_maps: dict[str, Any] = {}
+        manifests = []
         for document in documents:
             if at(document.data, "kind") == "ConfigMap":
                 self._mount(document)
-        for document in documents:
-            for variant in _recipes.variants(document) if at(document.data, "kind") != "ConfigMap" else ():
+            else:
+                manifests.append(document)
+        for document in manifests:
+            for variant in _recipes.variants(document):
                 self.scripts += self._search(variant, variant.data, _Around())
                 check_count(len(self.scripts) // _SCRIPTS_TO_A_SERVER)
 
@@ -57,7 +60,8 @@ class Documents:
         elif isinstance(value, str):
             key = next((key for key in reversed(around.path) if not key.isdigit()), "")
             if _HOLDS_A_COMMAND.search(key) and MENTIONS_A_LAUNCH.search(value):
-                made = _containers.Container(value, line_of(value), exports(around.environment), True)
+                prelude = exports(around.environment)
+                made = _containers.Container(value, line_of(value), prelude, has_unread_environment=True)
                 yield _script(document, made, around)._replace(harness="a recipe")
         elif isinstance(value, Mapping):
             yield from self._search_mapping(document, value, self._inside(value, around))

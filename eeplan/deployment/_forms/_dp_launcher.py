@@ -57,10 +57,15 @@ class Line(NamedTuple):
 
     def arguments(self) -> Iterator[dict[str, str]]:
         """The template's, for each rank."""
-        dp, tp, local, first, port = (int(value) for name, value in self.values.items() if name not in _TEXTS)
-        for n in range(min(dp if local == -1 else local, MAX_SERVERS + 1)):
+        dp, tp = map(int, self.sizes)
+        first_rank = int(self.values["dp-rank-start"])
+        first_port = int(self.values["vllm-start-port"])
+        local_ranks = int(self.values["dp-size-local"])
+        if local_ranks == -1:
+            local_ranks = dp
+        for n in range(min(local_ranks, MAX_SERVERS + 1)):
             devices = ",".join(map(str, range(n * tp, (n + 1) * tp)))
-            words = [devices, port + n, dp, first + n, *(self.values[name] for name in _TEXTS), tp]
+            words = [devices, first_port + n, dp, first_rank + n, self.leader, self.values["dp-rpc-port"], tp]
             yield {str(position): str(word) for position, word in enumerate(words, 1)}
 
 
@@ -76,7 +81,9 @@ def templates_in(script: Script, launches: Sequence[Launch]) -> Iterator[Templat
 
 
 def _line(launch: Launch) -> Line | Finding:
-    words = [part for word in launch.arguments for part in (word.split("=", 1) if word[:2] == "--" else [word])]
+    words = []
+    for word in launch.arguments:
+        words += word.split("=", 1) if word.startswith("--") else [word]
     given = {flag.removeprefix("--"): value for flag, value in zip(words[::2], words[1::2], strict=False)}
     line = Line(launch, _DEFAULTS | {name: given[name] for name in _DEFAULTS if name in given})
     if others := [name for name in given if name not in _DEFAULTS]:
@@ -164,18 +171,18 @@ def _batches(
     """On a page, lines go with the templates that were shown since the lines before them."""
     by_templates: dict[tuple[int, ...], list[Launch]] = {}
     shown: tuple[int, ...] = ()
-    previous = ("", 0)
+    previous: Launch | None = None
     for launch in launches:
         on_page = [(n, t.line) for n, t in enumerate(templates) if t.script.file == launch.file]
         if launch.place.is_excerpt and on_page:
-            start = previous[1] if previous[0] == launch.file else 0
+            start = previous.line if previous and previous.file == launch.file else 0
             new = tuple(n for n, line in on_page if start < line < launch.line)
             if new or not start:
                 shown = new
         else:
             shown = ()
         by_templates.setdefault(shown or tuple(range(len(templates))), []).append(launch)
-        previous = (launch.file, launch.line)
+        previous = launch
     return ((own, [templates[n] for n in numbers]) for numbers, own in by_templates.items())
 
 

@@ -30,8 +30,9 @@ def declare(command: str, arguments: Sequence[str | VariableAssignment], words: 
         if isinstance(word, VariableAssignment):
             assignments.append((word.name, _expanded(word, words)))
         elif found := ASSIGNMENT.fullmatch(word):
-            value = (Text(found["value"], True),)
-            assignments.append((found["name"], VariableAssignment(found["name"], None, bool(found["plus"]), value)))
+            value = (Text(found["value"], is_quoted=True),)
+            parsed = VariableAssignment(found["name"], index=None, appends=bool(found["plus"]), value=value)
+            assignments.append((parsed.name, parsed))
         elif NAME.fullmatch(word):
             assignments.append((word, None))
         elif UNKNOWN in word:
@@ -51,9 +52,8 @@ def declare(command: str, arguments: Sequence[str | VariableAssignment], words: 
 def _expanded(assignment: VariableAssignment, words: Words) -> VariableAssignment:
     if assignment.elements is not None or all(isinstance(part, Text) for part in assignment.value):
         return assignment
-    return VariableAssignment(
-        assignment.name, assignment.index, assignment.appends, (Text(words.text(assignment.value), True),)
-    )
+    value = (Text(words.text(assignment.value), is_quoted=True),)
+    return VariableAssignment(assignment.name, assignment.index, assignment.appends, value)
 
 
 def _unfollowed(state: State, name: str, cause: str) -> State:
@@ -82,13 +82,18 @@ def _unset(arguments: Sequence[str], state: State) -> State:
     for word in arguments:
         if UNKNOWN in word:
             state = state.forget_all(f"after `unset {word}`")
-        elif (name := NAME.match(word)) and (name[0] != word or not state.get(word).is_followed):
-            state = state.forget([name[0]], "partly unset")
-        elif name and any(key.endswith(f" {word}") for key in state.variables):  # That may uncover what a local hid.
-            state = state.forget([word], "unset in a function")
-        elif name:
-            state = state.having({word: UNSET})
+        elif name := NAME.match(word):
+            state = _unset_one(name[0], state, has_index=name[0] != word)
     return state
+
+
+def _unset_one(name: str, state: State, *, has_index: bool) -> State:
+    if has_index or not state.get(name).is_followed:
+        return state.forget([name], "partly unset")
+    may_uncover_what_a_local_hid = any(key.endswith(f" {name}") for key in state.variables)
+    if may_uncover_what_a_local_hid:
+        return state.forget([name], "unset in a function")
+    return state.having({name: UNSET})
 
 
 def _shift(arguments: Sequence[str], state: State) -> State:
@@ -116,7 +121,9 @@ def _set(arguments: Sequence[str], state: State) -> State:
         long_name = words.pop(0) if option.endswith("o") and words else ""
         if "a" in option or long_name == "allexport":
             state = state.having({EXPORTS_ALL: Variable(("on",)) if option[0] == "-" else OUTSIDE})
-    return _with_arguments(state, words[words[0] == "--" :]) if words else state
+    if not words:
+        return state
+    return _with_arguments(state, words[1:] if words[0] == "--" else words)
 
 
 def _printf(arguments: Sequence[str], state: State) -> State:
@@ -167,15 +174,20 @@ def read(arguments: Sequence[str], expander: Words, source: Input | None) -> Sta
     if text is not None and reads_it_whole and separators in (None, ""):
         return state.assign(words[0], [text.strip(" \t\n") if separators is None else text])
     if text is not None and set(options) == {"r", "a"} and separators in (None, " ", ",", ":", ";"):
-        line = text.partition("\n")[0]
-        if missing := gaps(line):
-            items = [missing[0]._replace(is_many=True).mark]
-        elif separators in (None, " "):
-            items = re.findall("[^ ]+" if separators else "[^ \t]+", line)
-        else:
-            items = line.removesuffix(str(separators)).split(separators) if line else []
-        return state.assign(options["a"], items, is_array=True)
+        line, _, _ = text.partition("\n")
+        return state.assign(options["a"], _fields(line, separators), is_array=True)
     return _forget([*words, options.get("a", "REPLY")], state, "read")
+
+
+def _fields(line: str, separator: str | None) -> list[str]:
+    """`line` as `read -a` splits it. A `separator` of None is the default `IFS`."""
+    if missing := gaps(line):
+        return [missing[0]._replace(is_many=True).mark]
+    if separator is None:
+        return re.findall("[^ \t]+", line)
+    if separator == " ":
+        return re.findall("[^ ]+", line)
+    return line.removesuffix(separator).split(separator) if line else []
 
 
 def script_arguments(given: Sequence[str | None]) -> dict[str, Variable]:

@@ -76,9 +76,9 @@ class Shell(ControlFlow):
         self._follows_launch = False
         if rest and (name := plain(rest[0])) in DECLARES:
             self._refuse_typography(command, ["="])
-            given = [
-                new for w in rest[1:] for new in ([w] if isinstance(w, VariableAssignment) else words.arguments(w))
-            ]
+            given: list[str | VariableAssignment] = []
+            for word in rest[1:]:
+                given += [word] if isinstance(word, VariableAssignment) else words.arguments(word)
             return Outcome(_builtins.declare(str(name), given, words, self._calls))
 
         arguments = [new for word in rest if not isinstance(word, VariableAssignment) for new in words.arguments(word)]
@@ -96,7 +96,7 @@ class Shell(ControlFlow):
         # The prefix holds for this command alone.
         own = {each.name: words.state.get(each.name)._replace(is_exported=True) for each in prefix}
         outcome = self._command(arguments, command, self.words(words.state.having(own)))
-        return Outcome(*(end and end.having(before) for end in outcome)) if own else outcome
+        return outcome.changed(lambda end: end.having(before)) if own else outcome
 
     def _refuse_typography(self, command: Simple, arguments: Sequence[str]) -> None:
         if command.odd and arguments[0] not in _ONLY_TALKS and re.search("vllm|sglang|=|^-", " ".join(arguments)):
@@ -104,13 +104,13 @@ class Shell(ControlFlow):
             raise PlanError(f"{brief(self.file)}: line {command.line}: {cause}", "retype it")
 
     def _report(self, line: int, finding: Finding) -> None:
-        if not self.is_rehearsing:
+        if not self.is_dry_run:
             self.findings[placed(finding, f"{brief(self.file)}:{line}")] = None
 
     def _continue_launch(self, arguments: Sequence[str], line: int) -> None:
         """Reads on past a lost backslash, so that it is one mistake."""
         self._follows_launch = True
-        if self.is_rehearsing:
+        if self.is_dry_run:
             return
         last = self.launches[-1]
         self.launches[-1] = last._replace(arguments=(*last.arguments, *arguments))
@@ -186,12 +186,12 @@ class Shell(ControlFlow):
             outcome = self.caught(lambda: self.run(defined.function.body, inside), "return")
             own = _builtins.hidden_key(self._calls, "")
 
-        def left(end: State) -> State:
+        def after_return(end: State) -> State:
             hidden = {key.removeprefix(own): value for key, value in end.variables.items() if key.startswith(own)}
             others = {key: value for key, value in end.variables.items() if not key.startswith(own)}
             return end._replace(variables=others | hidden | {key: state.get(key) for key in (ARGUMENTS, SHIFTED)})
 
-        return Outcome(*(end and left(end) for end in outcome))
+        return outcome.changed(after_return)
 
     def _unknown_command(self, name: str, rest: Sequence[str], line: int, state: State) -> list[Outcome]:
         """What else it may do than run a program: call a function that its name fits, or in `eval`, anything."""
@@ -230,7 +230,9 @@ class Shell(ControlFlow):
         script = None if name is None else self.written.get(name) or self.files.scripts[name]
         if script is None or any(script.text is each.text for each in self._open):
             return None
-        self.files.used.update((str(name), *([script.file] if script.file != self.file else [])))
+        self.files.used.add(str(name))
+        if script.file != self.file:
+            self.files.used.add(script.file)
         return script
 
     def _source(self, path: str, arguments: Sequence[str], state: State) -> Outcome:
@@ -242,7 +244,7 @@ class Shell(ControlFlow):
         own = {ARGUMENTS: Variable(tuple(arguments), is_array=True), SHIFTED: UNSET} if arguments else {}
         with self.setting(file=script.file, _open=(*self._open, script)):
             outcome = self.caught(lambda: self.body(self.parsed(script), state.having(own)), "return")
-        return Outcome(*(end and end.having({key: state.get(key) for key in own}) for end in outcome))
+        return outcome.changed(lambda end: end.having({key: state.get(key) for key in own}))
 
     def _exported(self, state: State) -> dict[str, str]:
         given = {name: value for name, value in self.outside.given.items() if not name.isdigit()}
@@ -275,7 +277,7 @@ class Shell(ControlFlow):
         if command.inherits and state.has_unread_environment:
             command = command._replace(place=command.place._replace(has_unread_environment=True))
         program = find_program(command.words)
-        if program and not {*command.words[: program.words.start]} & {*_ONLY_TALKS}:
+        if program and set(_ONLY_TALKS).isdisjoint(command.words[: program.words.start]):
             return Outcome.of(self._launch(program, command, environment, simple.line, state), None)
         if (found := self._script_in(command.words, document, simple.line)) is None:
             return Outcome.of(state, None)
@@ -284,17 +286,18 @@ class Shell(ControlFlow):
         inside = State(variables | {ARGUMENTS: Variable(tuple(own), is_array=True)}, {}, state.started, state.doubt)
         opened = (*self._open, script)
         with self.setting(file=script.file, _open=opened, place=command.place, _calls=0, _is_in_eval=False):
-            return Outcome.of(self.apart(state, body, inside).state or state, None)
+            return Outcome.of(self.in_child(state, body, inside).state or state, None)
 
     def _script_in(
         self, words: Sequence[str], document: Script | None, line: int
     ) -> tuple[Script, Body, Sequence[str]] | None:
         """The script that a command runs, with its commands and its arguments."""
         takes_a_script = False
-        types = bool({*map(file_name, words)} & {*TYPE_A_COMMAND})
+        names = set(map(file_name, words))
+        types_a_command = not names.isdisjoint(TYPE_A_COMMAND)
         for at, word in enumerate(words):
             is_first = all(_builtins.ASSIGNMENT.match(w) or w in _PASSES_ON for w in words[:at])
-            is_typed = types and MENTIONS_A_LAUNCH.search(word)
+            is_typed = types_a_command and MENTIONS_A_LAUNCH.search(word)
             is_a_command_line = is_typed or re.fullmatch("-[a-z]*c[a-z]*|--wrap", words[at - 1])
             may_be_a_file = (takes_a_script or is_first) and " " not in word
             if takes_a_script and " " in word and is_a_command_line:
@@ -305,13 +308,11 @@ class Shell(ControlFlow):
             if takes_a_script and (gap := only_gap(word)) and gap.is_launch:
                 self._report(line, unresolved("a launch", word, "so it was not checked"))
             takes_a_script |= file_name(word) in TAKE_A_SCRIPT
-        if (
-            document
-            and set(map(file_name, words)) & set(SHELLS)
-            and (body := self._inner(document.text, document.line))
-        ):
-            return document, body, words[words.index("--") + 1 :] if "--" in words else ()
-        return None
+        if document is None or names.isdisjoint(SHELLS):
+            return None
+        body = self._inner(document.text, document.line)  # A shell reads the here-document.
+        arguments = words[words.index("--") + 1 :] if "--" in words else ()
+        return (document, body, arguments) if body else None
 
     def _launch(
         self, program: Program, command: Command, environment: Mapping[str, str], line: int, state: State
@@ -322,7 +323,7 @@ class Shell(ControlFlow):
         if asks_for_help or is_only_named or not arguments:
             return state
         self._follows_launch = True
-        if self.is_rehearsing:
+        if self.is_dry_run:
             return state
         check_count(len(self.launches) + 1)
         self.files.spend(len(environment) + len(self.launches))

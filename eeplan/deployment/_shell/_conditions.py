@@ -16,6 +16,16 @@ _MAX_TOKENS = 64
 _NESTING: dict[str | None, int] = {"(": 1, ")": -1}
 
 
+def _outermost(joiner: str, signs: Sequence[str | None]) -> int | None:
+    """Where `joiner` first stands between two operands, outside all brackets."""
+    depth = 0
+    for at, sign in enumerate(signs):
+        depth += _NESTING.get(sign, 0)
+        if sign == joiner and depth == 0 and 0 < at < len(signs) - 1:
+            return at
+    return None
+
+
 class Tester:
     """`doubt` is the first gap that left an answer open."""
 
@@ -23,7 +33,7 @@ class Tester:
         self._words = words
         self.doubt: Gap | None = None
 
-    def _open(self, *texts: str) -> bool | None:
+    def _not_known(self, *texts: str) -> bool | None:
         self.doubt = self.doubt or next(iter(gaps("".join(texts))), None)
         return None
 
@@ -34,35 +44,37 @@ class Tester:
         if pattern == "*":
             return True
         if UNKNOWN in text + pattern or re.search(r"\[\^|\[:|\\", pattern):
-            return self._open(text, pattern)
+            return self._not_known(text, pattern)
         return fnmatch.fnmatchcase(text, pattern)
 
     def command(self, arguments: Sequence[str]) -> bool | None:
         """`[ ARGUMENTS ]`, whose words are expanded already."""
         if any(gap.is_many for gap in gaps("".join(arguments))) and len(arguments) > 3:
-            return self._open(*arguments)
-        return self._either([(Text(argument, True),) for argument in arguments], list(arguments), ("-o", "-a"))
+            return self._not_known(*arguments)
+        return self._expression(
+            [(Text(argument, is_quoted=True),) for argument in arguments], list(arguments), ("-o", "-a")
+        )
 
     def keyword(self, tokens: Sequence[Word]) -> bool | None:
         """`[[ TOKENS ]]`"""
-        return self._either(tokens, [plain(token) for token in tokens], ("||", "&&"))
+        return self._expression(tokens, [plain(token) for token in tokens], ("||", "&&"))
 
-    def _either(self, tokens: Sequence[Word], signs: Sequence[str | None], joiners: tuple[str, str]) -> bool | None:
-        """`signs` has the text of each token that may be an operator."""
+    def _expression(self, tokens: Sequence[Word], signs: Sequence[str | None], joiners: tuple[str, str]) -> bool | None:
+        """`signs` has the text of each token that may be an operator. `joiners` spell "or" and "and"."""
         if len(tokens) > _MAX_TOKENS:
             return None
-        for joiner, decisive in zip(joiners, (True, False), strict=True):
-            depth = 0
-            for at, sign in enumerate(signs):
-                depth += _NESTING.get(sign, 0)
-                if sign == joiner and not depth and 0 < at < len(signs) - 1:
-                    left = self._either(tokens[:at], signs[:at], joiners)
-                    right = left if left is decisive else self._either(tokens[at + 1 :], signs[at + 1 :], joiners)
-                    return right if right is decisive or left is not None else None
+        for joiner, decisive in zip(joiners, (True, False), strict=True):  # One true side decides an "or".
+            if (at := _outermost(joiner, signs)) is None:
+                continue
+            left = self._expression(tokens[:at], signs[:at], joiners)
+            if left is decisive:
+                return left
+            right = self._expression(tokens[at + 1 :], signs[at + 1 :], joiners)
+            return right if right is decisive or left is not None else None
         if len(signs) > 2 and (signs[0], signs[-1]) == ("(", ")"):
-            return self._either(tokens[1:-1], signs[1:-1], joiners)
+            return self._expression(tokens[1:-1], signs[1:-1], joiners)
         if len(signs) > 1 and signs[0] == "!":
-            answer = self._either(tokens[1:], signs[1:], joiners)
+            answer = self._expression(tokens[1:], signs[1:], joiners)
             return None if answer is None else not answer
         return self._primary(tokens, signs, is_keyword=joiners[0] == "||")
 
@@ -74,17 +86,20 @@ class Tester:
             case [_] | ["-n" | "-z", _]:
                 value = text(tokens[-1])
                 if UNKNOWN in value and not MARK.sub("", value).strip():
-                    return self._open(value)
-                return bool(value) != (len(signs) == 2 and signs[0] == "-z")
+                    return self._not_known(value)
+                asks_if_empty = len(signs) == 2 and signs[0] == "-z"
+                return not value if asks_if_empty else bool(value)
             case [_, "=" | "==" | "!=" as sign, _]:
                 same = self.matches(text(tokens[0]), self._words.pattern(tokens[-1]))
-                return None if same is None else same != (sign == "!=")
+                if same is None or sign != "!=":
+                    return same
+                return not same
             case [_, str(sign), _] if sign in _NUMERIC:
                 a, b = (self._words.number(t) if is_keyword else text(t) for t in (tokens[0], tokens[-1]))
                 self._words.outside.note_numbers(a, b)
                 if _NUMBER.fullmatch(a) and _NUMBER.fullmatch(b):
                     return bool(_NUMERIC[sign](int(a), int(b)))
-                return self._open(a, b)
+                return self._not_known(a, b)
         for token in tokens:  # It tests a file, say. Its expansions may still assign.
             text(token)
         return None

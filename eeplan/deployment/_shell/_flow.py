@@ -39,7 +39,7 @@ class _LoopTurn(NamedTuple):
 
 
 class ControlFlow(abc.ABC):
-    """`hint` is the side that the last comment named. While it `is_rehearsing` a loop, no launch counts."""
+    """`hint` is the side that the last comment named. While a loop's turn `is_dry_run`, no launch counts."""
 
     def __init__(self, file: str, place: Place, outside: Outside, files: Files) -> None:
         self.file = file
@@ -49,7 +49,7 @@ class ControlFlow(abc.ABC):
         self.jumps: list[Jump] = []
         self.hint = ""
         self.comment = ""
-        self.is_rehearsing = False
+        self.is_dry_run = False
         self.loops = 0
         self.defined: list[Defined] = []
         self._depth = 0
@@ -58,7 +58,7 @@ class ControlFlow(abc.ABC):
     def simple(self, command: tree.Simple, state: State) -> Outcome: ...
 
     def words(self, state: State) -> Words:
-        return Words(state, self.outside, self.files, lambda body, state: self.apart(state, body))
+        return Words(state, self.outside, self.files, lambda body, state: self.in_child(state, body))
 
     @contextlib.contextmanager
     def setting(self, **values: object) -> Iterator[None]:
@@ -83,13 +83,13 @@ class ControlFlow(abc.ABC):
         del self.jumps[first:]
         return jumps
 
-    def apart(self, state: State, body: Body, inside: State | None = None) -> Outcome:
+    def in_child(self, state: State, body: Body, inside: State | None = None) -> Outcome:
         """In another process, which starts as `inside` and leaves nothing behind but its launches."""
         with self.setting(jumps=[], loops=0):
             outcome = Outcome.any_of([self.body(body, inside or state), *(jump.outcome for jump in self.jumps)])
         if outcome.state is None:  # It never ends, which matters only to a script that waits for it.
             return Outcome.of(state, None)
-        return Outcome(*(end and state._replace(started=end.started, doubt=end.doubt) for end in outcome))
+        return outcome.changed(lambda end: state._replace(started=end.started, doubt=end.doubt))
 
     def body(self, body: Body, state: State | None, *, is_tested: bool = False) -> Outcome:
         outcome = Outcome(state)
@@ -119,25 +119,15 @@ class ControlFlow(abc.ABC):
                 return self.simple(node, state)
             case tree.Braces(body):
                 return self.body(body, state)
-            case tree.Subshell(body, False):
-                return self.apart(state, body)
-            case tree.Subshell(body):
-                with self.setting(place=self.place._replace(is_background=True)):
-                    return Outcome(self.apart(state, body).state)
-            case tree.Pipeline(commands):
-                for command in commands:
-                    state = self.apart(state, (command,)).state or state
-                return Outcome.of(state, None)
+            case tree.Subshell():
+                return self._subshell(node, state)
+            case tree.Pipeline():
+                return self._pipeline(node, state)
             case tree.Not(command):
                 success, failure = self.run(command, state)
                 return Outcome(failure, success)
-            case tree.Test(tokens):
-                conditions = Tester(words := self.words(state))
-                answer = conditions.keyword(tokens)
-                return Outcome.of(words.state, answer, conditions.doubt)
-            case tree.Calculation(expression):
-                number = (words := self.words(state)).number(expression)
-                return Outcome.of(words.state, None if UNKNOWN in number else number != "0", *gaps(number))
+            case tree.Test() | tree.Calculation():
+                return self._test(node, state)
             case tree.Function(name):
                 self.defined.append(Defined(self.file, node))
                 return Outcome(state._replace(functions={**state.functions, name: (self.defined[-1],)}))
@@ -151,6 +141,27 @@ class ControlFlow(abc.ABC):
                 return self._while(node, state)
             case _:
                 return self.body((node,), state, is_tested=True)
+
+    def _subshell(self, node: tree.Subshell, state: State) -> Outcome:
+        if not node.is_background:
+            return self.in_child(state, node.body)
+        with self.setting(place=self.place._replace(is_background=True)):
+            return Outcome(self.in_child(state, node.body).state)
+
+    def _pipeline(self, node: tree.Pipeline, state: State) -> Outcome:
+        for command in node.commands:
+            state = self.in_child(state, (command,)).state or state
+        return Outcome.of(state, None)
+
+    def _test(self, node: tree.Test | tree.Calculation, state: State) -> Outcome:
+        """`[[ ]]` or `(( ))`."""
+        words = self.words(state)
+        if isinstance(node, tree.Test):
+            conditions = Tester(words)
+            answer = conditions.keyword(node.tokens)
+            return Outcome.of(words.state, answer, conditions.doubt)
+        number = words.number(node.expression)
+        return Outcome.of(words.state, None if UNKNOWN in number else number != "0", *gaps(number))
 
     def _chain(self, chain: tree.Chain, state: State, is_tested: bool) -> Outcome:
         expects_success = not is_tested and all(operator == "&&" for operator, _ in chain.rest)
@@ -175,7 +186,7 @@ class ControlFlow(abc.ABC):
         """What is joined after it is in doubt because of this branch's condition, not of one inside it."""
         if state is None:
             return Outcome()
-        return Outcome(*(end and end._replace(doubt=state.doubt) for end in self.body(body, state)))
+        return self.body(body, state).changed(lambda end: end._replace(doubt=state.doubt))
 
     def _case(self, node: tree.Case, state: State) -> Outcome:
         words = self.words(state)
@@ -186,7 +197,8 @@ class ControlFlow(abc.ABC):
         for arm in node.arms:
             matched = None
             if unmatched is not None:
-                conditions = Tester(words := self.words(unmatched))
+                words = self.words(unmatched)
+                conditions = Tester(words)
                 answers = [conditions.matches(subject, words.pattern(pattern)) for pattern in arm.patterns]
                 answer = None if None in answers and not any(answers) else any(answers)
                 matched, unmatched = Outcome.of(words.state, answer, conditions.doubt or unmatched.doubt)
@@ -251,7 +263,8 @@ class ControlFlow(abc.ABC):
             return _LoopTurn(self.body(node.step, again).state, done)
 
         def is_settled(state: State) -> bool:
-            with self.setting(is_rehearsing=True, jumps=[]):
+            """Whether the condition has only one outcome."""
+            with self.setting(is_dry_run=True, jumps=[]):
                 return None in self.body(node.condition, state, is_tested=True)
 
         done = None
@@ -272,7 +285,7 @@ class ControlFlow(abc.ABC):
         passes = 0
         forgotten: set[str] = set()
         while True:
-            with self.setting(is_rehearsing=True, jumps=[]):
+            with self.setting(is_dry_run=True, jumps=[]):
                 wider = join(state, turn(state).again) or state
             changed = _changed(state, wider) - forgotten
             if not changed:

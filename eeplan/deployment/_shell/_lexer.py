@@ -74,11 +74,12 @@ class Lexer(abc.ABC):
         while self.at < len(self.text):
             line = self.line
             if found := self.take(ordinary):
-                parts.append(Text(found[0], False))
+                parts.append(Text(found[0], is_quoted=False))
             elif found := self.take(PLACEHOLDER):
-                parts.append(Parameter(found[0], True, re.sub(r"\W|^(?=\d)", "_", found[0][1:-1])))
+                name = re.sub(r"\W|^(?=\d)", "_", found[0].strip("<>"))
+                parts.append(Parameter(found[0], is_quoted=True, name=name))
             elif found := self.take(_TEMPLATE):
-                parts.append(Text(Gap(found[0], is_many=True, cure="render the template").mark, True))
+                parts.append(Text(Gap(found[0], is_many=True, cure="render the template").mark, is_quoted=True))
             elif self.sees(r"[<>]\("):
                 parts.append(self._substitution(is_quoted=True))
             elif self.text[self.at] in ends:
@@ -86,11 +87,11 @@ class Lexer(abc.ABC):
             elif self.take(r"\\(\n|\Z)"):
                 continue
             elif found := self.take(r"\\(?P<escaped>.)|'(?P<plain>[^']*)'"):
-                parts.append(Text(found["escaped"] or found["plain"], True))
+                parts.append(Text(found["escaped"] or found["plain"], is_quoted=True))
             elif found := self.take(r"\$'((?:[^'\\]|\\.)*+)'"):
-                parts.append(Text(_unescaped(found[1]), True))
+                parts.append(Text(_unescaped(found[1]), is_quoted=True))
             elif self.take(r'\$?"'):
-                parts += self.quoted('"') or [Text("", True)]
+                parts += self.quoted('"') or [Text("", is_quoted=True)]
                 self.close('"', 'the quote "', line)
             elif self.sees(r"\$?'"):
                 raise PlanError(f"line {line}: the quote ' is never closed", "close it")
@@ -105,7 +106,7 @@ class Lexer(abc.ABC):
             if self.take(r"\\\n"):
                 continue
             if found := self.take(rf"\\(?P<escaped>[$`\\{end}])|(?P<plain>[^$`\\{end}]+|\\)"):
-                parts.append(Text(found["escaped"] or found["plain"], True))
+                parts.append(Text(found["escaped"] or found["plain"], is_quoted=True))
             else:
                 parts.append(self._expansion(is_quoted=True))
         return tuple(parts)
@@ -183,7 +184,7 @@ class Lexer(abc.ABC):
 def _between_quotes(operand: Word, source: str) -> Word:
     """In "${A:-OPERAND}", single quotes and backslashes mean something else than in a word."""
     if re.search(r"'|\\[^\"$\\]", source):
-        return (Text(Gap(source).mark, True),)
+        return (Text(Gap(source).mark, is_quoted=True),)
     return operand
 
 

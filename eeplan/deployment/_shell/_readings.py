@@ -95,7 +95,7 @@ def _walk(script: Script, files: Files, outside: Outside) -> Shell:
     for name, written in list(shell.written.items()):
         if name not in files.used and name.endswith(".sh") and MENTIONS_A_LAUNCH.search(written.text):
             shell.hint = side_named_in(name)
-            shell.apart(end, shell.parsed(written), State(script_arguments([]), {}))
+            shell.in_child(end, shell.parsed(written), State(script_arguments([]), {}))
     if shell.may_call_anything or not (shell.launches or shell.called):
         for defined in list(shell.defined):
             if defined not in shell.called:
@@ -108,7 +108,7 @@ def _distinct(shells: list[Shell], chosen: set[str]) -> list[Launch]:
     ranks = {name for shell in shells for name in shell.outside.rank_names}
 
     def key(launch: Launch) -> object:
-        environment = sorted(item for item in launch.environment.items() if item[0] not in ranks | chosen)
+        environment = sorted((name, value) for name, value in launch.environment.items() if name not in ranks | chosen)
         return launch.file, launch.line, launch.arguments, tuple(environment)
 
     seen: set[object] = set()
@@ -134,7 +134,8 @@ def _assumptions(
         values = brief(", ".join(f"{name}={value}" for name, value in assumed.items()))
         message = f"read with the script's own defaults, {values}; --set gives others"
         yield Finding("note", "unresolved", brief(script.file), message)
-    for name, text in {name: text for shell in shells for name, text in shell.outside.overruled.items()}.items():
+    overruled = {name: text for shell in shells for name, text in shell.outside.overruled.items()}
+    for name, text in overruled.items():
         if name not in each:
             message = f"the script itself sets {brief(f'{name}={text}')}, which holds over --set; --each replaces it"
             yield Finding("note", "unresolved", brief(script.file), message)

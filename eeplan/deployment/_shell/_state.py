@@ -1,7 +1,7 @@
 """What is known at one point of a script, and what is still known where two branches meet."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from eeplan.deployment._gaps import ANY_FLAG, Gap, gaps, only_gap
@@ -56,11 +56,16 @@ class State(NamedTuple):
     def having(self, changes: Mapping[str, Variable]) -> "State":
         return self._replace(variables={**self.variables, **changes})
 
+    @property
+    def exports_all(self) -> bool:
+        """Whether `set -a` may be in force."""
+        return bool(self.get(EXPORTS_ALL).items)
+
     def assign(self, name: str, items: Sequence[str], *, is_array: bool = False) -> "State":
         old = self.get(name)
         if not old.is_followed:
             return self.forget([name], "declared with an attribute")
-        exported = old.is_exported or self.get(EXPORTS_ALL).items not in (None, ())
+        exported = old.is_exported or self.exports_all
         return self.having({name: Variable(tuple(items), exported, is_array)})
 
     def forget(self, names: Iterable[str], cause: str, cure: str = "") -> "State":
@@ -70,7 +75,7 @@ class State(NamedTuple):
             gap = Gap(f"${name} ({cause})", name if _ORDINARY.fullmatch(name) else "", is_many=True, cure=cure)
             changes[name] = old._replace(
                 items=(gap._replace(is_launch=_may_launch(old.items or ())).mark,),
-                is_exported=old.is_exported or self.get(EXPORTS_ALL).items not in (None, ()),
+                is_exported=old.is_exported or self.exports_all,
             )
         return self.having(changes)
 
@@ -101,27 +106,36 @@ class Outcome(NamedTuple):
     def state(self) -> State | None:
         return join(self.success, self.failure)
 
+    def changed(self, change: Callable[[State], State]) -> "Outcome":
+        """This outcome with `change` applied to each state that it has."""
+        return Outcome(*(None if state is None else change(state) for state in self))
+
 
 def join(*states: State | None) -> State | None:
+    """What holds whichever of these states the script is in."""
     joined = None
     for state in states:
-        if joined is None or state is None or state is joined:
-            joined = joined or state
-            continue
-        doubt = joined.doubt or state.doubt
-        variables = joined.variables
-        if variables is not state.variables:
-            names = {*variables, *state.variables}
-            variables = {name: _either(name, joined.get(name), state.get(name), doubt) for name in sorted(names)}
-        functions = joined.functions
-        if functions is not state.functions:
-            functions = {
-                name: tuple(dict.fromkeys((*functions.get(name, ()), *state.functions.get(name, ()))))
-                for name in {**functions, **state.functions}
-            }
-        unread = joined.has_unread_environment or state.has_unread_environment
-        joined = State(variables, functions, joined.started & state.started, doubt, unread)
+        if joined is None:
+            joined = state
+        elif state is not None and state is not joined:
+            joined = _join_two(joined, state)
     return joined
+
+
+def _join_two(a: State, b: State) -> State:
+    doubt = a.doubt or b.doubt
+    variables = a.variables
+    if variables is not b.variables:
+        names = sorted({*a.variables, *b.variables})
+        variables = {name: _either(name, a.get(name), b.get(name), doubt) for name in names}
+    functions = a.functions
+    if functions is not b.functions:
+        functions = {
+            name: tuple(dict.fromkeys((*a.functions.get(name, ()), *b.functions.get(name, ()))))
+            for name in {**a.functions, **b.functions}
+        }
+    unread = a.has_unread_environment or b.has_unread_environment
+    return State(variables, functions, started=a.started & b.started, doubt=doubt, has_unread_environment=unread)
 
 
 def _may_launch(items: Sequence[str]) -> bool:
@@ -138,16 +152,21 @@ def _either(name: str, a: Variable, b: Variable, doubt: Gap | None) -> Variable:
     else:
         gap = Gap(f"${name} (set under a condition)", name if _ORDINARY.fullmatch(name) else "")
     is_array = a.is_array or b.is_array
-    words = [_words(each.items or (), is_array) for each in (a, b)]
+    a_words = _words(a.items or (), is_array)
+    b_words = _words(b.items or (), is_array)
     gap = gap._replace(
-        is_many=is_array or any(len(each) != 1 or any(g.is_many for g in gaps(each[0])) for each in words),
-        is_launch=_may_launch(words[0]) or _may_launch(words[1]),
+        is_many=is_array or not (_is_one_word(a_words) and _is_one_word(b_words)),
+        is_launch=_may_launch(a_words) or _may_launch(b_words),
     )
     items = [gap.mark]
     if a.items is not None and b.items is not None and a.is_exported == b.is_exported:
-        items = _with_other_flags(words[0], words[1], gap) or items
+        items = _with_other_flags(a_words, b_words, gap) or items
     value = tuple(items) if is_array else (" ".join(items),)
     return Variable(value, a.is_exported or b.is_exported, is_array, a.is_followed and b.is_followed)
+
+
+def _is_one_word(words: Sequence[str]) -> bool:
+    return len(words) == 1 and not any(gap.is_many for gap in gaps(words[0]))
 
 
 def _words(items: Sequence[str], is_array: bool) -> list[str]:

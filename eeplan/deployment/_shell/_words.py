@@ -75,12 +75,11 @@ class Words:
         bare = "".join(part.text if isinstance(part, Text) and not part.is_quoted else "_" for part in word)
         pieces = self._pieces(word)
         has_wildcard = as_list and any(re.search(r"[*?[]", piece.text) for piece in pieces if not piece.is_quoted)
-        has_other_blanks = self.state.get("IFS").items not in (None, (), (" \t\n",)) and any(
-            piece.splits and self._has_separator(piece.text) for piece in pieces
-        )
+        has_own_ifs = self.state.get("IFS").items not in (None, (), (" \t\n",))
+        has_other_blanks = has_own_ifs and any(piece.splits and self._has_separator(piece.text) for piece in pieces)
         if _BRACES.search(bare) or has_wildcard or has_other_blanks:
             return [Gap("".join(piece.text for piece in pieces), is_many=True).mark]
-        fields: list[str | None] = [None]
+        fields: list[str | None] = [None]  # None is no word at all, and "" an empty one in quotes.
         for piece in pieces:
             text = _many(piece.text) if as_list and piece.splits else piece.text
             for number, chunk in enumerate(_BLANKS.split(text) if piece.splits else [text]):
@@ -181,7 +180,7 @@ class Words:
             elif isinstance(part, Arithmetic):
                 pieces.append(_Piece(self.number(part.expression, part.source), part.is_quoted))
             elif isinstance(part, Substitution):
-                pieces.append(_Piece(self._output(part), part.is_quoted, not part.is_quoted))
+                pieces.append(_Piece(self._output(part), part.is_quoted, splits=not part.is_quoted))
             else:
                 pieces += self._parameter(part)
         self._files.spend(sum(len(piece.text) // 4 + 2 for piece in pieces))
@@ -197,7 +196,8 @@ class Words:
             case [Simple(words=[first, *rest])] if plain(first) == "seq" and 1 <= len(rest) <= 2:
                 ends = [self.text(word) for word in rest if not isinstance(word, VariableAssignment)]
                 if all(re.fullmatch("-?[0-9]{1,5}", end) for end in ends):
-                    output = "\n".join(map(str, range(int(ends[0]) if ends[1:] else 1, int(ends[-1]) + 1)))
+                    start = int(ends[0]) if len(ends) == 2 else 1
+                    output = "\n".join(map(str, range(start, int(ends[-1]) + 1)))
                 elif missing := gaps("".join(ends)):
                     output = Gap(part.source, missing[0].variable, is_many=True).mark
             case _:
@@ -240,7 +240,9 @@ class Words:
                 return items
             if not _count_is_known(items):
                 return (Gap(part.source, variable, is_many=part.prefix == "!").mark,)
-            return tuple(map(str, [len(items)] if part.prefix == "#" else range(len(items))))
+            if part.prefix == "#":
+                return (str(len(items)),)
+            return tuple(map(str, range(len(items))))  # `${!A[@]}` lists the indices.
         if part.index is not None and not self.state.get(name).is_followed:  # The index may be a key, not a sum.
             return (Gap(part.source, is_many=not part.is_quoted).mark,)
         return self._item(part, items, variable)
@@ -253,39 +255,48 @@ class Words:
         if at != "0" or self.state.get(part.name).is_array:
             if not _count_is_known(items[: int(at) + 1]):
                 return (Gap(part.source, variable, is_many=not part.is_quoted).mark,)
-            return items[int(at) :][:1]
+            return items[int(at) : int(at) + 1]
         return items[:1]
 
     def _parameter(self, part: Parameter) -> list[_Piece]:
         items = self._selected(part)
         operator = part.operator
-        if operator[-1:] in ("-", "=", "+"):
-            is_set = _is_set(items, empty_counts=operator[0] != ":")
-            if items is None and self.outside.assumes and operator[-1] != "+":
-                is_set = False
-            if is_set is None and operator[-1] == "+":
-                items = (self._perhaps(part, items),)
-            elif is_set is None:
-                self._forget_assigned(part)
-                items = (self._either(part, items),)
-            elif is_set == (operator[-1] == "+"):
-                return self._operand(part, is_assumed=items is None)
-            elif not is_set:
-                items = ()
-        elif operator == ":" and part.name in "@*" and re.fullmatch("[1-9]", first := self.text(part.operand)):
-            skipped = (items or ())[: int(first) - 1]
-            items = (
-                (items or ())[len(skipped) :] if _count_is_known(skipped) else (Gap(part.source, is_many=True).mark,)
-            )
-        elif operator and not operator.endswith("?"):
+        if operator.endswith(("-", "=", "+")):
+            return self._if_set(part, items)
+        if operator == ":" and part.name in "@*" and re.fullmatch("[1-9]", first := self.text(part.operand)):
+            items = _from_position(int(first), items or (), part)
+        elif operator and not operator.endswith("?"):  # It cuts or replaces text, which is not followed.
             items = (Gap(part.source, is_many=_is_whole(part) or not part.is_quoted).mark,)
+        return self._as_pieces(part, items)
+
+    def _if_set(self, part: Parameter, items: tuple[str, ...] | None) -> list[_Piece]:
+        """`${A-OPERAND}` and `${A=OPERAND}` give the operand if A is not set, and `${A+OPERAND}` if it is."""
+        is_alternative = part.operator.endswith("+")
+        is_set = _is_set(items, empty_counts=not part.operator.startswith(":"))
+        if items is None and self.outside.assumes and not is_alternative:
+            is_set = False
+        if is_set is None and is_alternative:
+            return self._as_pieces(part, (self._perhaps(part, items),))
+        if is_set is None:
+            self._forget_assigned(part)
+            return self._as_pieces(part, (self._either(part, items),))
+        gives_operand = is_set if is_alternative else not is_set
+        if gives_operand:
+            return self._operand(part, is_assumed=items is None)
+        return self._as_pieces(part, items if is_set else ())
+
+    def _as_pieces(self, part: Parameter, items: tuple[str, ...] | None) -> list[_Piece]:
         if items is None:
-            items = (Gap(part.source if operator[-1:] != "?" else f"${part.name}", part.name, _is_whole(part)).mark,)
+            label = f"${part.name}" if part.operator.endswith("?") else part.source
+            items = (Gap(label, part.name, is_many=_is_whole(part)).mark,)
         keeps_items_apart = "@" in (part.name, plain(part.index or ()))
         if part.is_quoted and not keeps_items_apart:
             is_plain = len(items) < 2 or self.state.get("IFS") == OUTSIDE
             items = (" ".join(items) if is_plain else Gap(part.source).mark,)
-        return [_Piece(item, part.is_quoted, not part.is_quoted, bool(n)) for n, item in enumerate(items)]
+        return [
+            _Piece(item, part.is_quoted, splits=not part.is_quoted, starts=number > 0)
+            for number, item in enumerate(items)
+        ]
 
     def _operand(self, part: Parameter, *, is_assumed: bool) -> list[_Piece]:
         pieces = self._pieces(part.operand)
@@ -295,7 +306,7 @@ class Words:
             self.outside.note_word(part.name, text)
         if part.operator.endswith("="):
             self._store(part.name, [text])
-            return [_Piece(text, part.is_quoted, not part.is_quoted)]
+            return [_Piece(text, part.is_quoted, splits=not part.is_quoted)]
         if part.is_quoted:
             return [piece._replace(is_quoted=True, splits=False) for piece in pieces] or [_Piece("", True)]
         return [piece._replace(splits=not piece.is_quoted) for piece in pieces]
@@ -314,6 +325,13 @@ class Words:
         variable = next((gap.variable for gap in gaps("".join(items or ()))), part.name)
         flags = re.findall(r"(?<!\S)--?[A-Za-z][\w-]*", self.text(part.operand))
         return Gap(part.source, variable, is_many=True, flags=tuple(flags)).mark
+
+
+def _from_position(first: int, arguments: tuple[str, ...], part: Parameter) -> tuple[str, ...]:
+    """`${@:FIRST}`"""
+    if not _count_is_known(arguments[: first - 1]):
+        return (Gap(part.source, is_many=True).mark,)
+    return arguments[first - 1 :]
 
 
 def _is_whole(part: Parameter) -> bool:

@@ -87,13 +87,13 @@ def _container(words: Sequence[str], place: Place, exported: Mapping[str, str], 
             environment[found["name"]] = found["value"]
         elif NAME.fullmatch(value):
             environment[value] = exported.get(value, from_outside(value).mark)
-    if "exec" in words[1:3]:
-        container = (v for o, v in pairs[1:] if not v.startswith("-") and o not in _DOCKER_OPTIONS_WITH_VALUES)
-        place = place._replace(machine=f"{place.machine} container {next(container, '')}")
+    is_exec = "exec" in words[1:3]
+    if is_exec:
+        place = place._replace(machine=f"{place.machine} container {_container_named(pairs)}")
     elif not {("--network", "host"), ("--net", "host")} & set(pairs):
         place = place._replace(machine=name)
     is_detached = any(re.fullmatch(r"-[it]*d[it]*|--detach", option) for option in options)
-    is_unread = "exec" in words[1:3] or "--env-file" in options or any(o.startswith(UNKNOWN) for o in options)
+    is_unread = is_exec or "--env-file" in options or any(o.startswith(UNKNOWN) for o in options)
     place = place._replace(
         image=next((word for word in words[: end + 1] if re.fullmatch(r"[\w./-]+:v\d[\w.+-]*", word)), ""),
         is_background=place.is_background or is_detached,
@@ -104,3 +104,11 @@ def _container(words: Sequence[str], place: Place, exported: Mapping[str, str], 
         entry = [value for option, value in pairs if option == "--entrypoint"]
         words = [*(entry or ["vllm", "serve"]), *words[image + 1 :]]
     return Command(words, place, environment, inherits=False)
+
+
+def _container_named(pairs: Sequence[tuple[str, str]]) -> str:
+    """The first word after `docker exec` that is no option, nor the value of one."""
+    for before, word in pairs[1:]:
+        if not word.startswith("-") and before not in _DOCKER_OPTIONS_WITH_VALUES:
+            return word
+    return ""

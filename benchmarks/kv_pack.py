@@ -10,8 +10,8 @@ import argparse
 
 import torch
 
-from eeexec.cli._device_checks import Seat, pack_ratios
-from eeexec.devices._backends import indexed
+from eeexec.cli._device_checks import CheckRank, pack_ratios
+from eeexec.devices._backends import device_of, get
 
 GOAL = 0.8
 
@@ -21,12 +21,12 @@ def main():
     parser.add_argument("device", nargs="?", default="cpu")
     parser.add_argument("--repeats", type=int, default=25)
     args = parser.parse_args()
-    device = str(indexed(args.device))
+    device = str(device_of(get(args.device)))
     torch.set_num_threads(1)  # as in a rank of a server
     print(f"{device}, speed over a contiguous copy's (goal: {GOAL})\n MiB   pack  unpack")
     for blocks in (16, 128):
-        seat = Seat(0, 1, device, host="", store_address=("", 0), timeout=0, blocks=blocks)
-        packing, unpacking = pack_ratios(seat, args.repeats)
+        me = CheckRank(0, 1, device, host="", store_address=("", 0), timeout=0, blocks=blocks)
+        packing, unpacking = pack_ratios(me, args.repeats)
         print(f"{blocks:4}   {packing:.2f}    {unpacking:.2f}")
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from eeexec import _hub
+from eeexec._safetensors import UNREADABLE, stored_tensors
 from eeplan import Model, PlanError
 from eeplan.weights import Checkpoint
 
@@ -45,7 +46,8 @@ def load_model(source: str | os.PathLike[str], *, dtype: str | None = None, inde
 
     The file may be UTF-8, 16 or 32, with or without a BOM. The options are `Model.from_hf_config`'s.
     """
-    return find_model(os.fspath(source), dtype=dtype, indexer_dtype=indexer_dtype)[0]
+    model, _guess = find_model(os.fspath(source), dtype=dtype, indexer_dtype=indexer_dtype)
+    return model
 
 
 def find_model(name: str, *, download: bool = False, **dtypes: str | None) -> tuple[Model, str]:
@@ -151,12 +153,10 @@ def _tensor_bytes(path: Path) -> int:
     """What a safetensors file holds after its header; 0 for a Git LFS pointer, or a file that is cut short."""
     try:
         size = path.stat().st_size
-        if size < 8:
+        if size == 0:  # as a pipe's is, whose opening would wait
             return 0
-        with path.open("rb") as file:
-            header_bytes = int.from_bytes(file.read(8), "little")
-            header = json.loads(file.read(min(header_bytes, _MAX_CONFIG_MIB * 2**20)))
-        end: int = max(tensor["data_offsets"][1] for name, tensor in header.items() if name != "__metadata__")
-        return end if size == 8 + header_bytes + end else 0
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        tensors = stored_tensors(path)
+        is_whole = size == max(tensor.start + tensor.size for tensor in tensors)
+        return size - min(tensor.start for tensor in tensors) if is_whole else 0
+    except UNREADABLE:
         return 0

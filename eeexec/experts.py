@@ -1,7 +1,6 @@
 """Apply a move plan to weight tensors: `stage` while the old placement serves, then `switch` in the pause."""
 
 import hashlib
-import reprlib
 import time
 import traceback
 from collections import deque
@@ -18,7 +17,7 @@ from eeexec.devices._work import PeerCopy, Posting, Verb, finish, postings_for, 
 from eeexec.errors import ExecError, PeerError
 from eeexec.groups import Group
 from eeplan import PlanError
-from eeplan._values import instance, seconds
+from eeplan._values import brief, instance, seconds
 from eeplan.experts import Move, MovePlan
 
 __all__ = ["StagedMoves", "stage"]
@@ -78,17 +77,16 @@ class StagedMoves:
         self._in_place = instance("in_place", in_place, bool)
         self._rounds = plan.rounds
         self._moves = [move for move in plan.moves if self._me in (move.src, move.dst)]
-        self._width = plan.new.slots_per_rank if self._me in plan.new_ranks else None
-        if not callable(reload) and (reload is not None or any(move.src is None for move in self._moves)):
+        self._new_slots = plan._slots_after(self._me)
+        must_reload = any(move.src is None for move in self._moves)
+        if not callable(reload) and (must_reload or reload is not None):
             raise PlanError(
                 f"reload={reload!r}, and the plan reloads {len(plan.reloads)} experts",
                 "pass a function from (layer, expert) to its tensors",
                 field="reload",
             )
         self._reload = reload
-        least = plan.old.slots_per_rank if self._me < plan.old.ranks else 1
-        least = max(least, self._width or 0) if in_place else least
-        self._forms = _forms(weights, plan.old.layers, least, self._device)
+        self._forms = _forms(weights, plan.old.layers, plan._slots_before(self._me, in_place=in_place), self._device)
         self._spare: dict[Move, Expert] = {}
         self._spent = False
 
@@ -104,15 +102,15 @@ class StagedMoves:
             raise ExecError(f"group {self._group.name!r} is destroyed; keep it for all {self._rounds} rounds")
         self._spent = True
         take_over((tensor for expert in self._spare.values() for tensor in expert), self._device)
-        if self._width and not self._in_place:
+        if self._new_slots and not self._in_place:
             for slots in self._weights:
-                slots.extend([None] * (self._width - len(slots)))
+                slots.extend([None] * (self._new_slots - len(slots)))
         self._settle(0)
         if self._rounds > 1:
             self._run(range(1, self._rounds))
-        if self._width and not self._in_place:
+        if self._new_slots and not self._in_place:
             for slots in self._weights:
-                del slots[self._width :]
+                del slots[self._new_slots :]
 
     def _run(self, rounds: range) -> None:
         deadline = time.monotonic() + self._timeout
@@ -133,7 +131,8 @@ class StagedMoves:
     def _digest(self) -> int:
         plan = self._plan
         facts = plan.members, self._forms, [attrs.astuple(move, recurse=False) for move in plan.moves]
-        return int.from_bytes(hashlib.sha256(repr(facts).encode() + plan.new.slots.tobytes()).digest()[:7])
+        digest = hashlib.sha256(repr(facts).encode() + plan.new.slots.tobytes()).digest()
+        return int.from_bytes(digest[:7])  # It must fit a signed 64-bit cell.
 
     def _agree(self, digest: int, deadline: float) -> None:
         """Wait for all members, and compare digests: a receive of the wrong size would end the process."""
@@ -196,6 +195,7 @@ class StagedMoves:
             del works, work, group
 
     def _landing(self, move: Move) -> Expert:
+        """The tensors that receive the move: its slot's, or spare ones."""
         slots = self._weights[move.layer]
         if move.held_until is None and move.dst_slot < len(slots):
             return slots[move.dst_slot]  # type: ignore[no-any-return]
@@ -204,6 +204,7 @@ class StagedMoves:
         return expert
 
     def _settle(self, number: int) -> None:
+        """Give their slots to the experts that were held in spare memory until round `number`."""
         for move in [move for move in self._spare if (move.held_until or 0) <= number]:
             expert = self._spare.pop(move)
             if self._in_place:
@@ -220,7 +221,7 @@ def _copy(into: Expert, source: Expert) -> None:
 
 def _form(name: str, expert: object) -> list[tuple[tuple[int, ...], torch.dtype]]:
     if not isinstance(expert, tuple | list) or not all(isinstance(t, torch.Tensor) for t in expert):
-        raise PlanError(f"{name}={reprlib.repr(expert)} is not an expert", "use a tuple of tensors", field=name)
+        raise PlanError(f"{name}={brief(expert)} is not an expert", "use a tuple of tensors", field=name)
     return [(tuple(tensor.shape), tensor.dtype) for tensor in expert]
 
 

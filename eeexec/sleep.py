@@ -14,10 +14,12 @@ from eeexec.groups import Group
 from eeplan import PlanError
 from eeplan import sleep as plans
 from eeplan._values import MAX_SECONDS, instance, one_of
+from eeplan.sleep._keep import check_aliases
 from eeplan.views import Record, Shown, format_bytes
 
 __all__ = ["MemoryHooks", "RegionHooks", "Report", "Sleeper"]
 
+# For the actions that are one plain call on the thing that they name.
 _METHODS: Mapping[type[plans.Action], str] = {
     plans.Unregister: "unregister",
     plans.DropGraphs: "drop",
@@ -170,12 +172,7 @@ class Sleeper:
     def _check_kept_groups(self, groups: Mapping[str, Any]) -> None:
         keep = self._state.keep
         _having("groups", {name: groups[name] for name in keep.suspend}, "suspend", "resume")
-        for name in (*keep.groups, *keep.suspend):
-            for other, group in groups.items():
-                both_stay = name in keep.groups and other in (*keep.groups, self._state.anchor)
-                if group is groups[name] and other != name and not both_stay:
-                    cause = f"groups {name!r} and {other!r} are one object, which keep would treat in two ways"
-                    raise PlanError(cause, "give it one name", field="keep")
+        check_aliases(keep, self._state.anchor, {name: id(group) for name, group in groups.items()})
 
     def _apply(self, plan: plans.SleepPlan) -> Report:
         times: list[float] = []
@@ -185,7 +182,7 @@ class Sleeper:
                 start = time.perf_counter()
                 self._do(action)
                 times.append(time.perf_counter() - start)
-                if plan.after.asleep and action.kind in ("graphs", "groups", "memory"):
+                if plan._empties_cache_after(action):
                     self._device.empty_cache()
                 used.append(self._device.used_bytes())
         except Exception as error:
@@ -195,7 +192,8 @@ class Sleeper:
             raise ExecError(message) from error
         finally:
             self._state = plan.after if len(times) == len(plan.actions) else plan.after_failure(len(times))
-        return Report(plan.actions, tuple(times), tuple(a - b for a, b in pairwise(used)), plan.reasons)
+        freed = tuple(before - after for before, after in pairwise(used))
+        return Report(plan.actions, tuple(times), freed, plan.reasons)
 
     @contextmanager
     def _guarded(self, passes: int = 1) -> Iterator[None]:
@@ -224,7 +222,8 @@ class Sleeper:
             case plans.DropWorkspaces():
                 things["graphs"][name].drop_workspaces()
             case plans.DestroyGroup():
-                if things["groups"][name] is not things["groups"].get(self._state.anchor):  # under another name
+                is_the_anchors_alias = things["groups"][name] is things["groups"].get(self._state.anchor)
+                if not is_the_anchors_alias:
                     things["groups"][name].destroy()
             case plans.ReleaseMemory():
                 things["memory"][name].release(action.offload)

@@ -49,6 +49,13 @@ def refusal(reason: str) -> bytes:
     return frame(_REFUSAL + reason[:_MAX_REASON].encode())
 
 
+def check_fits_a_frame(transfer: kv.Transfer) -> None:
+    """A fetch's transfer travels as a string within JSON, so it needs room for its escapes."""
+    size = len(dumps(transfer))
+    if 1.5 * size > MAX_BYTES:
+        raise PlanError(f"the transfer takes {size:,} characters, too many for one fetch", "fetch it in chunks")
+
+
 class _Keys(NamedTuple):
     ours: bytes
     theirs: bytes

@@ -216,7 +216,7 @@ class Layout:
         """The bytes that each rank holds, in whole blocks, for one request of `tokens`."""
         tokens = whole("tokens", tokens)
         by_group = self.shards(model)
-        end = model.layers + model.draft_layers if instance("draft", draft, bool) else model.layers
+        end = model._layer_count(draft=instance("draft", draft, bool))
         sizes = [0] * self.ranks
         for group in model.groups:
             shards = by_group[group.name]

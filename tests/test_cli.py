@@ -13,7 +13,7 @@ import torch
 from eeexec import local
 from eeexec.cli import main
 from eeexec.cli._rehearsal import Rehearsal
-from eeexec.kv._engine import Engine
+from eeexec.kv._generation import Generation
 from eeplan import Layout, kv
 from tests.kv.helpers import attention
 from tests.transports import isolated
@@ -99,7 +99,7 @@ def test_a_rehearsal_too_large_for_the_machine_is_refused(eeplan):
 
 def _rehearse(me, transport, damage):
     if damage is not None:
-        stage = Engine.stage
+        stage = Generation.stage
 
         def damaging(engine, effect):
             stage(engine, effect)
@@ -108,7 +108,7 @@ def _rehearse(me, transport, damage):
             if not engine._sending:
                 engine._cache.tensors["attention", 1][0].flatten(0, 1).view(torch.uint8)[slot, 0, 0] += 1
 
-        Engine.stage = damaging
+        Generation.stage = damaging
     routes = kv.plan_routes(attention(2), Layout(), Layout(tp=2))
     return Rehearsal(routes, range(20), 0, transport, "cpu", 60)._locally(me).faults
 

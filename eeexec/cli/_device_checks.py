@@ -23,6 +23,7 @@ from eeexec.sleep import Sleeper
 from eeexec.step import DPSync
 from eeplan import CacheGroup, Layout, Model, Part, elastic, experts, kv, step
 from eeplan.views import format_bytes
+from eeplan.views._shown import headline
 
 _LAYERS = 8
 _MODEL = Model(_LAYERS, [CacheGroup("kv", range(_LAYERS), 4, [Part("key", 128), Part("value", 128)])])
@@ -31,7 +32,7 @@ _DEAD_PEER_SECONDS = 5.0
 
 
 @attrs.frozen
-class Seat:
+class CheckRank:
     """One rank of a check: its device, its own address, and the store where the ranks meet."""
 
     rank: int
@@ -64,14 +65,14 @@ def _expect(holds: bool, otherwise: str) -> None:
 class _ShuffledRequest:
     """One request in shuffled blocks, of caches twice its size. A seed tells what a prefill cache holds."""
 
-    def __init__(self, seat: Seat) -> None:
-        self._device = seat.device
-        self._blocks = 2 * seat.blocks
+    def __init__(self, me: CheckRank) -> None:
+        self._device = me.device
+        self._blocks = 2 * me.blocks
         shuffle = np.random.default_rng(0).permutation
-        self._src = shuffle(self._blocks)[: seat.blocks]
-        self._dst = shuffle(self._blocks)[: seat.blocks]
+        self._src = shuffle(self._blocks)[: me.blocks]
+        self._dst = shuffle(self._blocks)[: me.blocks]
         routes = kv.plan_routes(_MODEL, _LAYOUT, _LAYOUT)
-        self.transfer = routes.bind(range(seat.blocks * 64), self._src, self._dst)
+        self.transfer = routes.bind(range(me.blocks * 64), self._src, self._dst)
 
     def _bytes(self, seed: int | None) -> torch.Tensor:
         shape = _LAYERS, 2, self._blocks, 64, 4, 256  # [layer, part, block, token, head, byte]
@@ -90,14 +91,14 @@ class _ShuffledRequest:
         _expect(torch.equal(pages.cpu(), wanted), "the bytes that arrived are wrong, or others were overwritten")
 
 
-def pack_ratios(seat: Seat, repeats: int) -> tuple[float, float]:
+def pack_ratios(me: CheckRank, repeats: int) -> tuple[float, float]:
     """The speeds of packing and of unpacking, each over that of one contiguous copy: medians of interleaved runs."""
-    request = _ShuffledRequest(seat)
-    backend = devices.get(seat.device)
+    request = _ShuffledRequest(me)
+    backend = devices.get(me.device)
     source, _ = request.cache(seed=1)
     target, pages = request.cache(seed=None)
     (leg,) = request.transfer.sends(0)
-    staging = torch.zeros(leg.total_bytes, dtype=torch.uint8, device=seat.device)
+    staging = torch.zeros(leg.total_bytes, dtype=torch.uint8, device=me.device)
     spare = torch.zeros_like(staging)
     calls = (lambda: source.pack(leg, staging), lambda: target.unpack(leg, staging), lambda: spare.copy_(staging))
 
@@ -114,48 +115,48 @@ def pack_ratios(seat: Seat, repeats: int) -> tuple[float, float]:
     return copying / packing, copying / unpacking
 
 
-def pack(seat: Seat) -> str:
-    packing, unpacking = pack_ratios(seat, repeats=5)
+def pack(me: CheckRank) -> str:
+    packing, unpacking = pack_ratios(me, repeats=5)
     return f"every byte is right; packs at {packing:.2f} and unpacks at {unpacking:.2f} of a contiguous copy's speed"
 
 
-def transfer(transport: str, seat: Seat) -> str:
+def transfer(transport: str, me: CheckRank) -> str:
     """The first half of the ranks send to the second half, which is on other machines if there are any."""
-    request = _ShuffledRequest(seat)
-    half = seat.size // 2
-    sends = seat.rank < half
-    source_rank = seat.rank % half
+    request = _ShuffledRequest(me)
+    half = me.size // 2
+    sends = me.rank < half
+    source_rank = me.rank % half
     cache, pages = request.cache(seed=source_rank if sends else None)
-    options: dict[str, Any] = {"transport": transport, "host": seat.host, "timeout": seat.timeout}
+    options: dict[str, Any] = {"transport": transport, "host": me.host, "timeout": me.timeout}
     with Sender(cache, **options) if sends else Receiver(cache, **options) as end:
-        addresses = seat.meet("addresses", end.address if isinstance(end, Sender) else None)
+        addresses = me.meet("addresses", end.address if isinstance(end, Sender) else None)
         for name in ("connecting", "connected"):
-            seat.meet(name)
+            me.meet(name)
             start = time.perf_counter()
             if isinstance(end, Sender):
                 end.send(name, request.transfer).wait()
-            elif seat.rank < 2 * half:
+            elif me.rank < 2 * half:
                 end.receive(name, request.transfer, [addresses[source_rank]]).wait()
-        seconds = max(seat.meet("moved", time.perf_counter() - start))
-        if half <= seat.rank < 2 * half:
+        seconds = max(me.meet("moved", time.perf_counter() - start))
+        if half <= me.rank < 2 * half:
             request.verify(pages, seed=source_rank)
-        seat.meet("verified")
+        me.meet("verified")
     size = request.transfer.total_bytes
     return f"every byte is right; {format_bytes(size)} at {size / seconds / 1e9:.2f} GB/s for each pair"
 
 
-def sync(seat: Seat) -> str:
-    config = step.SyncConfig(dp=seat.size, device=torch.device(seat.device).type, prefer_device=True, row_width=11)
-    group = seat.group("step")
-    exchange = DPSync(config, timeout=seat.timeout).exchange
+def sync(me: CheckRank) -> str:
+    config = step.SyncConfig(dp=me.size, device=torch.device(me.device).type, prefer_device=True, row_width=11)
+    group = me.group("step")
+    exchange = DPSync(config, timeout=me.timeout).exchange
     times = []
     for first in range(1, 21):
-        row = step.sync_row(config, step.Batch(step.Mode.DECODE, requests=first + seat.rank))
+        row = step.sync_row(config, step.Batch(step.Mode.DECODE, requests=first + me.rank))
         start = time.perf_counter()
         tokens = exchange(group, row).tokens
         times.append(time.perf_counter() - start)
-        _expect(tokens == tuple(range(first, first + seat.size)), f"the ranks' token counts arrived as {tokens}")
-    seat.meet("synced")
+        _expect(tokens == tuple(range(first, first + me.size)), f"the ranks' token counts arrived as {tokens}")
+    me.meet("synced")
     return f"a DP sync takes {statistics.median(times) * 1e6:.0f} us"
 
 
@@ -181,9 +182,9 @@ class _Weights:
         self.tensor = self._saved.to(self._device, copy=True)
 
 
-def sleep(seat: Seat) -> str:
-    group = seat.group("sleep")
-    weights = _Weights(seat.device)
+def sleep(me: CheckRank) -> str:
+    group = me.group("sleep")
+    weights = _Weights(me.device)
 
     def forward(hidden: torch.Tensor) -> torch.Tensor:
         output = hidden * weights.tensor[:8]
@@ -192,25 +193,21 @@ def sleep(seat: Seat) -> str:
 
     def check_replay(when: str) -> None:
         with group.guard():
-            output = graphs.replay(4, torch.ones(3, 8, device=seat.device)).tolist()
-        _expect(output == [[3.0 * seat.size] * 8] * 3, f"the graph's output is wrong {when}")
+            output = graphs.replay(4, torch.ones(3, 8, device=me.device)).tolist()
+        _expect(output == [[3.0 * me.size] * 8] * 3, f"the graph's output is wrong {when}")
 
-    graphs = devices.Graphs(
-        forward, lambda rows: (torch.zeros(rows, 8, device=seat.device),), (1, 4), device=seat.device
-    )
+    graphs = devices.Graphs(forward, lambda rows: (torch.zeros(rows, 8, device=me.device),), (1, 4), device=me.device)
     with group.guard():
         graphs.capture()
-    sleeper = Sleeper(seat.device, groups={"ep": group}, graphs={"main": graphs}, memory={"weights": weights})
+    sleeper = Sleeper(me.device, groups={"ep": group}, graphs={"main": graphs}, memory={"weights": weights})
     check_replay("before any sleep")
     for _ in range(2):
-        seat.meet("stepped")
+        me.meet("stepped")
         asleep = sleeper.sleep()
         awake = sleeper.wake()
         check_replay("after a wake")
-    seat.meet("woken")
-    return (
-        f"a graph with a collective replays alike after a wake. Sleep: {asleep._headline()}; wake: {awake._headline()}"
-    )
+    me.meet("woken")
+    return f"a graph with a collective replays alike after a wake. Sleep: {headline(asleep)}; wake: {headline(awake)}"
 
 
 class _ExpertsOnly:
@@ -218,13 +215,13 @@ class _ExpertsOnly:
 
     sleeper = None
 
-    def __init__(self, seat: Seat, world: elastic.World) -> None:
-        self._device = seat.device
+    def __init__(self, me: CheckRank, world: elastic.World) -> None:
+        self._device = me.device
         self._loads = np.ones((2, world.experts))
         self.counters = (0, 0, 0)
         placement = experts.place(self._loads, world.size, world.slots_per_rank)
-        weights = [[self._expert(0, number) for number in row] for row in placement.slots[:, seat.rank].tolist()]
-        self.experts = Experts(weights, placement, reload=self._expert, timeout=seat.timeout)
+        weights = [[self._expert(0, number) for number in row] for row in placement.slots[:, me.rank].tolist()]
+        self.experts = Experts(weights, placement, reload=self._expert, timeout=me.timeout)
 
     def _expert(self, layer: int, number: int) -> tuple[torch.Tensor]:
         return (torch.full((256, 256), float(number), device=self._device),)
@@ -259,57 +256,57 @@ def _serves_in(driver: EngineDriver, size: int) -> bool:
     return driver.world is not None and driver.world.size == size and driver.state.can_step
 
 
-def resize(seat: Seat) -> str:
+def resize(me: CheckRank) -> str:
     """The last rank leaves, and its experts move while all keep stepping."""
-    world = elastic.World.of(seat.size, experts=2 * (seat.size - 1), slots_per_rank=2)
-    deadlines = elastic.Deadlines(prepare=seat.timeout, step=seat.timeout, roll_call=2 * seat.timeout)
-    engine = _ExpertsOnly(seat, world)
+    world = elastic.World.of(me.size, experts=2 * (me.size - 1), slots_per_rank=2)
+    deadlines = elastic.Deadlines(prepare=me.timeout, step=me.timeout, roll_call=2 * me.timeout)
+    engine = _ExpertsOnly(me, world)
     steps = 0
     with ExitStack() as opened:
         coordinator = None
-        if seat.rank == 0:
-            coordinator = opened.enter_context(CoordinatorDriver(*seat.store_address, world, deadlines=deadlines))
-        seat.meet("founded")
-        driver = EngineDriver(*seat.store_address, seat.rank, engine, groups={"ep": seat.device}, deadlines=deadlines)
+        if me.rank == 0:
+            coordinator = opened.enter_context(CoordinatorDriver(*me.store_address, world, deadlines=deadlines))
+        me.meet("founded")
+        driver = EngineDriver(*me.store_address, me.rank, engine, groups={"ep": me.device}, deadlines=deadlines)
         opened.enter_context(driver)
         start = time.monotonic()
         if coordinator:
-            coordinator.resize(seat.size - 1)
-        while driver.active and not _serves_in(driver, seat.size - 1):
+            coordinator.resize(me.size - 1)
+        while driver.active and not _serves_in(driver, me.size - 1):
             notices = coordinator.progress() if coordinator else []
-            _expect(time.monotonic() < start + seat.timeout, f"the resize did not end in {seat.timeout:g} s")
+            _expect(time.monotonic() < start + me.timeout, f"the resize did not end in {me.timeout:g} s")
             if coordinator and coordinator.state.idle:
-                _expect(coordinator.world.size < seat.size, f"the resize ended as: {'; '.join(map(str, notices))}")
-            if driver.progress(wait=0.01) and _serves_in(driver, seat.size):
+                _expect(coordinator.world.size < me.size, f"the resize ended as: {'; '.join(map(str, notices))}")
+            if driver.progress(wait=0.01) and _serves_in(driver, me.size):
                 _step(driver)
                 steps += 1
         seconds = time.monotonic() - start
         if driver.active:
-            engine.verify(seat.rank)
-            _expect(_sum_of_ones(driver.groups["ep"]) == seat.size - 1, "the new group sums wrongly")
-        seat.meet("resized")
-    return f"{seat.size} to {seat.size - 1} ranks in {seconds:.1f} s, beside {steps} steps; every expert is in its slot"
+            engine.verify(me.rank)
+            _expect(_sum_of_ones(driver.groups["ep"]) == me.size - 1, "the new group sums wrongly")
+        me.meet("resized")
+    return f"{me.size} to {me.size - 1} ranks in {seconds:.1f} s, beside {steps} steps; every expert is in its slot"
 
 
-def killed_peer(seat: Seat) -> str:
+def killed_peer(me: CheckRank) -> str:
     """The last rank is killed. The others must get an error rather than a result, stay alive, and regroup."""
-    group = seat.group("doomed")
-    _expect(_sum_of_ones(group) == seat.size, "the group sums wrongly")
-    seat.meet("summed")
-    if seat.rank == seat.size - 1:
+    group = me.group("doomed")
+    _expect(_sum_of_ones(group) == me.size, "the group sums wrongly")
+    me.meet("summed")
+    if me.rank == me.size - 1:
         os.kill(os.getpid(), signal.SIGKILL)
-    group.timeout = min(_DEAD_PEER_SECONDS, seat.timeout)
+    group.timeout = min(_DEAD_PEER_SECONDS, me.timeout)
     start = time.monotonic()
     try:
         total = _sum_of_ones(group)
     except RuntimeError as error:
-        if seat.device != "cpu" and not isinstance(error, PeerError):
+        if me.device != "cpu" and not isinstance(error, PeerError):
             raise
         seconds = time.monotonic() - start
     else:
         raise ExecError(f"a collective without its dead peer gave {total}, and raised nothing")
     group.destroy()
-    survivors = seat.group("survivors", seat.size - 1)
-    time.sleep(seat.linger)
-    _expect(_sum_of_ones(survivors) == seat.size - 1, "the survivors' group sums wrongly")
+    survivors = me.group("survivors", me.size - 1)
+    time.sleep(me.linger)
+    _expect(_sum_of_ones(survivors) == me.size - 1, "the survivors' group sums wrongly")
     return f"the others got an error after {seconds:.1f} s, lived on, and regrouped"

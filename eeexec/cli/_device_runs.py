@@ -20,8 +20,8 @@ import torch.distributed as dist
 from eeexec import devices, local
 from eeexec.cli import _device_checks as checks
 from eeexec.cli import _torchrun
-from eeexec.cli._device_checks import Seat
-from eeexec.cli._findings import Finding
+from eeexec.cli._device_checks import CheckRank
+from eeexec.cli._findings import Diagnosis
 from eeexec.errors import ExecError, PeerError
 from eeexec.groups import serve_store
 from eeplan import PlanError
@@ -34,7 +34,7 @@ _SETTINGS = ("NCCL_", "TORCH_NCCL_", "HCCL_", "TORCH_HCCL_", "P2P_HCCL_", "ASCEN
 
 
 class Check(NamedTuple):
-    run: Callable[[Seat], str]
+    run: Callable[[CheckRank], str]
     devices: int = 2  # the fewest that it can work with
     ranks: int = 2  # the fewest; on one device they share it
     library: str = "torch"
@@ -52,15 +52,15 @@ CHECKS = {
 }
 
 
-def versions() -> Iterator[Finding]:
+def versions() -> Iterator[Diagnosis]:
     """What a report of a bug must say besides."""
     installed = {
         f"{package.name} {package.version}".replace("_", "-") for package in importlib.metadata.distributions()
     }
     ours = sorted(name for name in installed if name.startswith(_PACKAGES))
-    yield Finding("ok", "versions", ", ".join([f"Python {platform.python_version()}", platform.platform(), *ours]))
+    yield Diagnosis("ok", "versions", ", ".join([f"Python {platform.python_version()}", platform.platform(), *ours]))
     settings = [f"{name}={value}" for name, value in sorted(os.environ.items()) if name.startswith(_SETTINGS)]
-    yield Finding("ok", "settings", " ".join(settings) or "none for NCCL, HCCL, UCX or Mooncake")
+    yield Diagnosis("ok", "settings", " ".join(settings) or "none for NCCL, HCCL, UCX or Mooncake")
 
 
 def _device_count(kind: str) -> int:
@@ -75,7 +75,7 @@ def _device_count(kind: str) -> int:
     return int(torch.get_device_module(kind).device_count())
 
 
-def _sit(me: local.Rank, check: Check, seats: Sequence[Seat], interfaces: dict[str, str] | None) -> str:
+def _run_rank(process: local.Rank, check: Check, ranks: Sequence[CheckRank], interfaces: dict[str, str] | None) -> str:
     """In the child. `local.run` holds it to loopback, which ranks on several machines must undo."""
     if interfaces is None:
         os.environ.setdefault("UCX_NET_DEVICES", local.LOOPBACK)
@@ -84,10 +84,10 @@ def _sit(me: local.Rank, check: Check, seats: Sequence[Seat], interfaces: dict[s
         for name in _INTERFACES:
             del os.environ[name]
         os.environ.update(interfaces)
-    seat = seats[me.rank]
-    devices.get(seat.device)  # This imports torch_npu, without which torch knows no "npu".
-    torch.get_device_module(torch.device(seat.device)).set_device(seat.device)
-    return check.run(seat)
+    me = ranks[process.rank]
+    devices.get(me.device)  # This imports torch_npu, without which torch knows no "npu".
+    torch.get_device_module(torch.device(me.device)).set_device(me.device)
+    return check.run(me)
 
 
 class Launcher:
@@ -113,19 +113,19 @@ class Launcher:
         """Under torchrun, one launcher prints for all."""
         return self._rank == 0
 
-    def run(self, names: Sequence[str]) -> Iterator[Finding]:
+    def run(self, names: Sequence[str]) -> Iterator[Diagnosis]:
         for name in names:
             subject = f"{self._kind} {name}"
             obstacles = list(filter(None, self._share(f"{name}/obstacle", self._obstacle(CHECKS[name]))))
             if obstacles:
-                yield Finding("absent", subject, f"not run: {obstacles[0]}")
+                yield Diagnosis("absent", subject, f"not run: {obstacles[0]}")
                 continue
             failure, found = self._run(name)
             if failures := list(filter(None, self._share(f"{name}/failure", failure))):
                 cure = f"run it alone with --only {name}, and report it with what the libraries print"
-                yield Finding("error", subject, "; ".join(failures[:3]), cure)
+                yield Diagnosis("error", subject, "; ".join(failures[:3]), cure)
             else:
-                yield Finding("ok", subject, found)
+                yield Diagnosis("ok", subject, found)
 
     def _obstacle(self, check: Check) -> str:
         if importlib.util.find_spec(check.library) is None:
@@ -146,42 +146,49 @@ class Launcher:
         except RuntimeError as error:
             raise PeerError(f"one of torchrun's ranks stopped answering: {error}") from error
 
-    def _seats(self, check: Check, store_address: tuple[str, int]) -> list[Seat]:
-        """Those of the ranks that this launcher starts."""
+    def _own_ranks(self, check: Check, store_address: tuple[str, int]) -> list[CheckRank]:
+        """The ranks that this launcher starts."""
         size = max(self._devices, check.ranks)
-        ranks = range(size) if self._launchers is None or self._devices == 1 else [self._rank]
-        seats = []
-        for rank in ranks:
-            index = rank % self._local_devices if self._launchers is None else int(os.environ.get("LOCAL_RANK", 0))
-            on_cpu = self._kind == "cpu"
-            seat = Seat(
-                rank,
-                size,
-                "cpu" if on_cpu else f"{self._kind}:{index}",
-                self._host,
-                store_address,
+        is_the_only_launcher = self._launchers is None or self._devices == 1
+        numbers = range(size) if is_the_only_launcher else [self._rank]
+        has_watchdog = self._kind == "cuda" and check.run is checks.killed_peer
+        return [
+            CheckRank(
+                rank=rank,
+                size=size,
+                device=self._device_of(rank),
+                host=self._host,
+                store_address=store_address,
                 timeout=self._timeout / 2,  # so that a rank says what it waited for, before it is ended
-                blocks=16 if on_cpu else 128,
-                linger=_WATCHDOG_SECONDS if self._kind == "cuda" and check.run is checks.killed_peer else 0.0,
+                blocks=16 if self._kind == "cpu" else 128,
+                linger=_WATCHDOG_SECONDS if has_watchdog else 0.0,
             )
-            seats.append(seat)
-        return seats
+            for rank in numbers
+        ]
+
+    def _device_of(self, rank: int) -> str:
+        if self._kind == "cpu":
+            return "cpu"
+        index = rank % self._local_devices if self._launchers is None else int(os.environ.get("LOCAL_RANK", 0))
+        return f"{self._kind}:{index}"
 
     def _run(self, name: str) -> tuple[str, str]:
         """Why this launcher's ranks failed, or else what its first one found."""
         check = CHECKS[name]
         store = serve_store(self._host) if self.speaks else None
-        host, port = json.loads(self._share(f"{name}/store", json.dumps([self._host, store and store.port]))[0])
-        seats = self._seats(check, (host, port))
-        doomed = [n for n, seat in enumerate(seats) if check.run is checks.killed_peer and seat.rank == seat.size - 1]
+        first_address, *_ = self._share(f"{name}/store", json.dumps([self._host, store and store.port]))
+        host, port = json.loads(first_address)
+        ranks = self._own_ranks(check, (host, port))
+        doomed = [n for n, me in enumerate(ranks) if check.run is checks.killed_peer and me.rank == me.size - 1]
         interfaces = None
         if self._launchers is not None:
             interfaces = {name: os.environ[name] for name in _INTERFACES if name in os.environ}
         failure = ""
         found = ""
         try:
-            timeout = self._timeout + seats[0].linger
-            found = local.run(_sit, len(seats), check, seats, interfaces, timeout=timeout, may_die=doomed)[0] or ""
+            timeout = self._timeout + ranks[0].linger
+            results = local.run(_run_rank, len(ranks), check, ranks, interfaces, timeout=timeout, may_die=doomed)
+            found = results[0] or ""
         except PeerError as error:
             failure = " ".join(str(error).split())[:500]
             if self._launchers is not None:

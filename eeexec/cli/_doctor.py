@@ -21,8 +21,9 @@ import sys
 from collections.abc import Iterator
 
 from eeexec.cli import _findings
-from eeexec.cli._findings import Finding
+from eeexec.cli._findings import Diagnosis
 from eeplan import PlanError
+from eeplan.views._text import plural
 
 _LONGEST_TIMEOUT = 86400
 _CHECKS = ("pack", "torch", "mooncake", "nixl", "step", "sleep", "resize", "killed-peer")
@@ -36,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--json", action="store_true", help="print JSON instead of text")
 
 
-def _show(finding: Finding) -> None:
+def _show(finding: Diagnosis) -> None:
     text = f"{finding.status:8} {finding.subject:20} {finding.found}"
     if finding.cure:
         text += f"\n{'':29} -> {finding.cure}"
@@ -44,12 +45,11 @@ def _show(finding: Finding) -> None:
     print(text.encode(encoding, "replace").decode(encoding), flush=True)
 
 
-def _count(findings: list[Finding], status: str) -> str:
-    count = sum(finding.status == status for finding in findings)
-    return f"{count} {status}" + ("" if count == 1 else "s")
+def _count(findings: list[Diagnosis], status: _findings.Status) -> str:
+    return plural([finding.status for finding in findings].count(status), status)
 
 
-def _environment(timeout: float) -> Iterator[Finding]:
+def _environment(timeout: float) -> Iterator[Diagnosis]:
     return itertools.chain(
         _findings.variable(),
         _findings.frameworks(timeout),
@@ -81,7 +81,7 @@ def run(args: argparse.Namespace) -> int:
     return _report(itertools.chain(versions(), checks, _environment(args.timeout)), args)
 
 
-def _report(found: Iterator[Finding], args: argparse.Namespace) -> int:
+def _report(found: Iterator[Diagnosis], args: argparse.Namespace) -> int:
     findings = []
     for finding in found:
         findings.append(finding)

@@ -84,7 +84,7 @@ def _exchange(args: argparse.Namespace) -> int:
     return 1 if any(found.violations for found in searches) else 0
 
 
-def _summary(found: exchange.Exploration, *, trace: bool) -> dict[str, object]:
+def _summary(found: exchange.ExchangeExploration, *, trace: bool) -> dict[str, object]:
     summary = attrs.asdict(found, filter=attrs.filters.exclude("violations", "example"))
     summary["violations"] = [{"kind": it.kind, "message": it.message, "trace": it.records()} for it in found.violations]
     if trace and not found.violations:

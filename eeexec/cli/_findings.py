@@ -18,7 +18,7 @@ _OLDEST_TORCH = (2, 10)
 _INSTALL_TORCH = 'run pip install ".[exec]" in a clone of eeplan'
 
 
-class Finding(NamedTuple):
+class Diagnosis(NamedTuple):
     status: Status
     subject: str
     found: str
@@ -75,27 +75,27 @@ def _if_asked(asked: bool) -> Status:
     return "error" if asked else "warning"
 
 
-def variable() -> Iterator[Finding]:
+def variable() -> Iterator[Diagnosis]:
     asked = _plugin.asked_for()
     hosts = _hosts()
     parts = {name: list(_plugin.parts_of(name)) for name in hosts or TESTED_WITH}
     choices = "; ".join(f"{name} has {','.join(names)}" for name, names in parts.items())
     if not asked:
-        yield Finding("absent", VARIABLE, "not set, so the plugin does nothing", f"set it to some parts: {choices}")
+        yield Diagnosis("absent", VARIABLE, "not set, so the plugin does nothing", f"set it to some parts: {choices}")
         return
 
     faults = []
     for part in dict.fromkeys(asked):
         lacking = [name for name in parts if part not in parts[name]]
         if len(lacking) == len(parts):
-            faults.append(Finding("error", VARIABLE, f"{part!r} is not a part", f"choose from these: {choices}"))
+            faults.append(Diagnosis("error", VARIABLE, f"{part!r} is not a part", f"choose from these: {choices}"))
         elif lacking and hosts:
             found = f"{part!r} is not a part of {' or '.join(lacking)}, whose server would stop"
-            faults.append(Finding("warning", VARIABLE, found, "leave it out for that server"))
+            faults.append(Diagnosis("warning", VARIABLE, found, "leave it out for that server"))
     if not hosts:
         cure = "run this in the environment of your server"
-        faults.append(Finding("warning", VARIABLE, "no framework is installed that would read it", cure))
-    yield from faults or [Finding("ok", VARIABLE, ",".join(asked))]
+        faults.append(Diagnosis("warning", VARIABLE, "no framework is installed that would read it", cure))
+    yield from faults or [Diagnosis("ok", VARIABLE, ",".join(asked))]
 
 
 def _allowed(allow_list: str) -> bool:
@@ -106,7 +106,7 @@ def _allowed(allow_list: str) -> bool:
     return not listed or "eeplan" in map(str.strip, listed.split(","))
 
 
-def _plugin_faults(framework: str) -> Iterator[Finding]:
+def _plugin_faults(framework: str) -> Iterator[Diagnosis]:
     """Reasons why the framework would not load the plugin. It would start all the same, and ignore the variable."""
     plugins = _PLUGINS[framework]
     subject = f"{framework} plugin"
@@ -114,15 +114,15 @@ def _plugin_faults(framework: str) -> Iterator[Finding]:
     declared = importlib.metadata.entry_points(group=plugins.group, name="eeplan")
     if plugins.entry_point not in [entry.value for entry in declared]:
         found = f"eeplan has no entry point in {plugins.group}, so {VARIABLE} is ignored"
-        yield Finding(status, subject, found, "pip install eeplan's clone here; being on PYTHONPATH is not enough")
+        yield Diagnosis(status, subject, found, "pip install eeplan's clone here; being on PYTHONPATH is not enough")
     if not _allowed(plugins.allow_list):
         found = f"{plugins.allow_list}={os.environ[plugins.allow_list]!r} leaves eeplan out, so {VARIABLE} is ignored"
-        yield Finding(status, subject, found, "add eeplan to that list, after a comma and no space, or unset it")
+        yield Diagnosis(status, subject, found, "add eeplan to that list, after a comma and no space, or unset it")
     if not _present("wrapt"):
-        yield Finding(status, subject, "wrapt, which the plugin needs, is not installed", "pip install wrapt")
+        yield Diagnosis(status, subject, "wrapt, which the plugin needs, is not installed", "pip install wrapt")
 
 
-def _framework(name: str, timeout: float) -> Iterator[Finding]:
+def _framework(name: str, timeout: float) -> Iterator[Diagnosis]:
     version = installed_version(name) or "of unknown version"
     tested = ", ".join(TESTED_WITH[name])
     parts = list(_plugin.parts_of(name))
@@ -131,58 +131,58 @@ def _framework(name: str, timeout: float) -> Iterator[Finding]:
 
     start = next(outcomes)
     if not start.worked:
-        yield Finding("error", name, f"{version} does not load: {start.text}", f"repair it; {tested} are tested")
+        yield Diagnosis("error", name, f"{version} does not load: {start.text}", f"repair it; {tested} are tested")
         return
     if version.partition("+")[0] in TESTED_WITH[name]:
-        yield Finding("ok", name, version)
+        yield Diagnosis("ok", name, version)
     else:
-        yield Finding("ok", name, f"{version}, not among the tested {tested}")
+        yield Diagnosis("ok", name, f"{version}, not among the tested {tested}")
     yield from _plugin_faults(name)
 
     tried = dict(zip(parts, outcomes, strict=True))
     none_fits = not any(outcome.worked for outcome in tried.values())
     for part, outcome in tried.items():
         if outcome.worked:
-            yield Finding("ok", f"{name} {part}", outcome.text)
+            yield Diagnosis("ok", f"{name} {part}", outcome.text)
         else:
             cure = f"leave {part} out of {VARIABLE}, or use a complete install of a tested version"
-            yield Finding(_if_asked(part in asked or none_fits), f"{name} {part}", outcome.text, cure)
+            yield Diagnosis(_if_asked(part in asked or none_fits), f"{name} {part}", outcome.text, cure)
 
 
-def frameworks(timeout: float) -> Iterator[Finding]:
+def frameworks(timeout: float) -> Iterator[Diagnosis]:
     hosts = _hosts()
     for name in TESTED_WITH:
         if name in hosts:
             yield from _framework(name, timeout)
         elif _present(name):
             version = installed_version(name) or "of unknown version"
-            yield Finding("ok", name, f"{version}; under vllm-ascend, the plugin applies vllm-ascend's parts")
+            yield Diagnosis("ok", name, f"{version}; under vllm-ascend, the plugin applies vllm-ascend's parts")
         else:
-            yield Finding("absent", name, "not installed")
+            yield Diagnosis("absent", name, "not installed")
 
 
-def _torch(outcome: _probes.ProbeOutcome) -> Finding:
+def _torch(outcome: _probes.ProbeOutcome) -> Diagnosis:
     if not outcome.worked:
-        return Finding("error", "torch", f"does not load: {outcome.text}", "reinstall torch")
+        return Diagnosis("error", "torch", f"does not load: {outcome.text}", "reinstall torch")
     major_minor = tuple(map(int, re.findall(r"\d+", outcome.text)[:2]))
     if major_minor < _OLDEST_TORCH:
         oldest = ".".join(map(str, _OLDEST_TORCH))
-        return Finding("warning", "torch", outcome.text, f"eeplan is tested from torch {oldest} on; upgrade it")
-    return Finding("ok", "torch", outcome.text)
+        return Diagnosis("warning", "torch", outcome.text, f"eeplan is tested from torch {oldest} on; upgrade it")
+    return Diagnosis("ok", "torch", outcome.text)
 
 
-def _devices(kind: str, outcome: _probes.ProbeOutcome) -> Finding:
+def _devices(kind: str, outcome: _probes.ProbeOutcome) -> Diagnosis:
     if not outcome.worked:
-        return Finding("warning", kind, f"cannot be listed: {outcome.text}", "check its driver and its toolkit")
+        return Diagnosis("warning", kind, f"cannot be listed: {outcome.text}", "check its driver and its toolkit")
     if not outcome.text:
-        return Finding("absent", kind, "torch sees no device")
-    return Finding("ok", kind, outcome.text)
+        return Diagnosis("absent", kind, "torch sees no device")
+    return Diagnosis("ok", kind, outcome.text)
 
 
-def torch_and_devices(timeout: float) -> Iterator[Finding]:
+def torch_and_devices(timeout: float) -> Iterator[Diagnosis]:
     if not _present("torch"):
         cure = f"to run plans and to look for devices, {_INSTALL_TORCH}"
-        yield Finding("absent", "torch", "not installed; planning works without it", cure)
+        yield Diagnosis("absent", "torch", "not installed; planning works without it", cure)
         return
     kinds = ["cuda", "npu"] if _present("torch_npu") else ["cuda"]
     outcomes = _probes.run([("torch_backends",), *(("devices", kind) for kind in kinds)], timeout)
@@ -190,19 +190,19 @@ def torch_and_devices(timeout: float) -> Iterator[Finding]:
     yield torch
     if torch.status == "error":
         return
-    yield Finding("ok", "cpu", f"{os.cpu_count()} cores")
+    yield Diagnosis("ok", "cpu", f"{os.cpu_count()} cores")
     yield from map(_devices, kinds, outcomes)
     if "npu" not in kinds:
-        yield Finding("absent", "npu", "torch_npu is not installed")
+        yield Diagnosis("absent", "npu", "torch_npu is not installed")
 
 
-def engines(timeout: float) -> Iterator[Finding]:
+def engines(timeout: float) -> Iterator[Diagnosis]:
     for name, engine in _ENGINES.items():
         if importlib.util.find_spec(name) is None:
-            yield Finding("absent", name, "not installed", f"for one-sided transfers, {engine.install}")
+            yield Diagnosis("absent", name, "not installed", f"for one-sided transfers, {engine.install}")
             continue
         (outcome,) = _probes.run([("engine", engine.module, engine.api)], timeout)
         if outcome.worked:
-            yield Finding("ok", name, outcome.text)
+            yield Diagnosis("ok", name, outcome.text)
         else:
-            yield Finding("warning", name, f"does not load: {outcome.text}", engine.install)
+            yield Diagnosis("warning", name, f"does not load: {outcome.text}", engine.install)

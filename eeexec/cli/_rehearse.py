@@ -17,6 +17,7 @@ from eeexec.cli import _flags
 from eeplan import PlanError
 from eeplan._values import seconds
 from eeplan.views import format_bytes
+from eeplan.views._shown import headline
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,14 +35,16 @@ def run(args: argparse.Namespace) -> int:
         raise PlanError("rehearsing needs torch", "install eeplan with its exec extra, or: pip install 'torch>=2.10'")
     from eeexec.cli._rehearsal import Rehearsal
 
-    rehearsal = Rehearsal(routes, tokens, args.request_key, args.transport, args.device, args.timeout)
+    rehearsal = Rehearsal(
+        routes, tokens, request_key=args.request_key, transport=args.transport, device=args.device, timeout=args.timeout
+    )
     result = rehearsal.run()
     if result.speaks and args.json:
         rate = {"seconds": result.seconds, "bytes_per_second": result.total_bytes / result.seconds}
         verdict = {"verified": not result.faults, "faults": result.faults}
         print(json.dumps({"transport": args.transport, "total_bytes": result.total_bytes, **rate, **verdict}))
     elif result.speaks:
-        print(routes._headline())
+        print(headline(routes))
         print(
             f"moved {format_bytes(result.total_bytes)} over {args.transport} in {result.seconds:.3f} s: "
             f"{result.total_bytes / result.seconds / 1e9:.2f} GB/s"

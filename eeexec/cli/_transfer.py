@@ -12,6 +12,7 @@ from pathlib import Path
 
 from eeexec.cli import _flags, _plot
 from eeplan.views import Table
+from eeplan.views._shown import headline
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,5 +33,5 @@ def run(args: argparse.Namespace) -> int:
         sizes = {"tokens": len(tokens), "total_bytes": transfer.total_bytes}
         print(json.dumps({"model": routes.model.name, **ranks, **sizes, "legs": legs}))
     else:
-        print(Table.of(legs, transfer._headline(), None if args.all else 64))
+        print(Table.of(legs, headline(transfer), None if args.all else 64))
     return 0

@@ -272,9 +272,8 @@ def check_plain_bytes(name: str, tensor: torch.Tensor, *, field: str) -> None:
         )
 
 
-def indexed(device: str) -> torch.device:
-    """`device` as every thread can name it: an accelerator has its index, by default this thread's current one."""
-    backend = get(device)
+def device_of(backend: Backend) -> torch.device:
+    """Its device as every thread can name it: an accelerator has its index."""
     return backend.device if isinstance(backend, _Accelerator) else torch.device("cpu")
 
 

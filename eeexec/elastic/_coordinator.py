@@ -6,7 +6,7 @@ from typing import Any
 
 from eeexec.elastic._driver import Driver, checked_address, checked_deadlines
 from eeexec.elastic._lifeline import Lifelines
-from eeexec.elastic._store import found
+from eeexec.elastic._store import write_first_ledger
 from eeexec.errors import PeerError
 from eeexec.groups import connect_store
 from eeplan import PlanError, elastic
@@ -40,12 +40,12 @@ class CoordinatorDriver(Driver[elastic.Coordinator]):
             raise PlanError("members= is for a takeover, and world= founds a cluster", "give one", field="members")
         deadlines = checked_deadlines(deadlines)
         store = connect_store(*checked_address(host, port), deadlines.store)
-        if world and not found(store, world):
+        if world and not write_first_ledger(store, world):
             raise PlanError(
                 "world differs from the one in the store", "leave it out to take that one over", field="world"
             )
         self._notices: list[elastic.Notice] = []
-        self._lifelines = Lifelines((host, port), self._line_broke)
+        self._lifelines = Lifelines((host, port), self._joiner_died)
         super().__init__(elastic.Coordinator(running=running), host, port, deadlines, greet=self._lifelines.publish)
         try:
             self._await_ledger(f"{host}:{port}")
@@ -123,7 +123,7 @@ class CoordinatorDriver(Driver[elastic.Coordinator]):
         super().close()
         self._lifelines.close()
 
-    def _line_broke(self, member: int) -> None:
+    def _joiner_died(self, member: int) -> None:
         self._news.put((p.Lost(member), lambda: True))
 
     def _interval(self) -> float:

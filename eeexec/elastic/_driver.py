@@ -9,7 +9,7 @@ from functools import partial
 from typing import Generic, Self
 
 from eeexec._exit import at_exit
-from eeexec.elastic._link import Errand, Read, StoreLink
+from eeexec.elastic._link import StoreCall, StoreLink, StoreRead
 from eeexec.elastic._store import write
 from eeplan import elastic
 from eeplan._values import instance, whole
@@ -28,7 +28,7 @@ def checked_deadlines(deadlines: elastic.Deadlines | None) -> elastic.Deadlines:
 
 class Driver(Generic[State]):
     def __init__(
-        self, state: State, host: str, port: int, deadlines: elastic.Deadlines | None, greet: Errand | None = None
+        self, state: State, host: str, port: int, deadlines: elastic.Deadlines | None, greet: StoreCall | None = None
     ) -> None:
         self.state: State = state
         self.deadlines = checked_deadlines(deadlines)
@@ -60,14 +60,16 @@ class Driver(Generic[State]):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _read(self, ticket: int, read: Read) -> None:
+    def _read(self, ticket: int, read: StoreRead) -> None:
         self._news.put((read, lambda: ticket == self._link.ticket))
 
     def _pump(self, wait: float) -> None:
         """Handle all the news, waiting up to `wait` seconds for the first. Then look at the timer."""
-        waiting = self._news.qsize()
+        count = self._news.qsize()
+        if wait and not count:
+            count = 1
         try:
-            for _ in range(max(waiting, 1) if wait else waiting):
+            for _ in range(count):
                 event, is_current = self._news.get(timeout=max(0.0, min(wait, self._due - time.monotonic())))
                 if is_current():
                     self._handle(event)

@@ -9,7 +9,7 @@ from functools import partial
 
 import torch
 
-from eeexec.devices._backends import indexed
+from eeexec.devices._backends import device_of, get
 from eeexec.devices._streams import background
 from eeexec.elastic._attempt import Attempt, Hooks, connect, destroy, meet
 from eeexec.elastic._member import MemberDriver
@@ -77,6 +77,7 @@ class _GroupRunner:
             sleeper.lose_groups([name for name in self._serving if name in sleeper.state.groups])
 
     def join(self) -> None:
+        """Let the threads end: one that comes back from torch while Python exits aborts the process."""
         for thread in self._threads:
             thread.join(2.0)
 
@@ -112,7 +113,7 @@ class EngineDriver(MemberDriver):
         wanted = {"ep": "cpu"} if groups is None else groups
         if not isinstance(wanted, Mapping) or not wanted:
             raise PlanError(f"groups={groups!r} names no group", "pass a mapping such as {'ep': 'cpu'}", field="groups")
-        self._devices = {instance("groups", name, str): str(indexed(device)) for name, device in wanted.items()}
+        self._devices = {instance("groups", name, str): str(device_of(get(device))) for name, device in wanted.items()}
         self._hooks = hooks
         self.groups: dict[str, Group] = {}
         self._tasks = _GroupRunner(hooks, self.groups, self._devices, self._new_attempt)

@@ -54,7 +54,8 @@ class Experts:
         """
         before = instance("resize", resize, elastic.Resize).before
         layers = len(self.weights)
-        counts = torch.tensor(np.asarray(loads), dtype=torch.float32, device=bridge.indexed_device)
+        device = torch.device(bridge.indexed_device)
+        counts = torch.tensor(np.asarray(loads), dtype=torch.float32, device=device)
         if counts.shape != (layers, before.experts):
             raise PlanError(
                 f"loads has shape {tuple(counts.shape)}", f"pass ({layers}, {before.experts})", field="loads"
@@ -65,11 +66,9 @@ class Experts:
             raise PlanError(
                 "placement does not describe the world that serves", f"pass one of shape {shape}", field="placement"
             )
-        slots = torch.tensor(
-            self.placement.slots if self.placement else np.zeros(shape, np.int64), device=bridge.indexed_device
-        )
-        loss = torch.tensor([LOSSES.index(self._survive)], device=bridge.indexed_device)
-        with background(torch.device(bridge.indexed_device)), bridge.guard():
+        slots = torch.tensor(self.placement.slots if self.placement else np.zeros(shape, np.int64), device=device)
+        loss = torch.tensor([LOSSES.index(self._survive)], device=device)
+        with background(device), bridge.guard():
             for known_to_the_first in (slots, loss):
                 dist.broadcast(known_to_the_first, group=bridge.process_group, group_src=0)
             dist.all_reduce(counts, group=bridge.process_group)
@@ -92,7 +91,9 @@ class Experts:
         for layer, row in enumerate(rows):
             slots = self.weights[layer]
             for slot, expert in enumerate(row):
-                if slot == len(slots) or slots[slot] is None:
-                    slots[slot : slot + 1] = [tuple(torch.empty_like(tensor) for tensor in slots[0])]
+                if slot == len(slots):
+                    slots.append(None)
+                if slots[slot] is None:
+                    slots[slot] = tuple(torch.empty_like(tensor) for tensor in slots[0])
                 for target, tensor in zip(slots[slot], self._reload(layer, expert), strict=True):
                     target.copy_(tensor)

@@ -11,12 +11,12 @@ from eeexec.errors import PeerError
 from eeexec.groups import connect_store
 from eeplan.elastic import protocol as p
 
-Errand = Callable[[dist.Store], None]
-Read = p.Observed | p.Census | p.StoreLost
+StoreCall = Callable[[dist.Store], None]
+StoreRead = p.Observed | p.Census | p.StoreLost
 
 
 class StoreLink:
-    """Runs errands in order and reads after them, every `interval` seconds and at once after `send`.
+    """Runs calls in order and reads after them, every `interval` seconds and at once after `send`.
 
     `report(ticket, read)` gets each read that differs from the last, or is the first after a `send`.
     `ticket` counts the sends before that read began, so the caller can tell a stale one. `greet` runs on each
@@ -24,14 +24,18 @@ class StoreLink:
     """
 
     def __init__(
-        self, address: tuple[str, int], timeout: float, report: Callable[[int, Read], None], greet: Errand | None = None
+        self,
+        address: tuple[str, int],
+        timeout: float,
+        report: Callable[[int, StoreRead], None],
+        greet: StoreCall | None = None,
     ) -> None:
         self.ticket = 0
         self.interval = 0.01
         self._timeout = timeout
         self._report = report
         self._greet = greet
-        self._errands: deque[Errand] = deque()
+        self._calls: deque[StoreCall] = deque()
         self._wake = threading.Event()
         self._closed = threading.Event()
         self._lock = threading.Lock()
@@ -45,13 +49,13 @@ class StoreLink:
             self.ticket += 1
         self._thread.start()
 
-    def send(self, errands: Iterable[Errand]) -> None:
-        self._errands.extend(errands)
+    def send(self, calls: Iterable[StoreCall]) -> None:
+        self._calls.extend(calls)
         self.ticket += 1
         self._wake.set()
 
     def close(self) -> None:
-        """Stop, after a short wait for the last errands."""
+        """Stop, after a short wait for the last calls."""
         self._closed.set()
         self._wake.set()
         self._thread.join(2.0)
@@ -81,24 +85,24 @@ class StoreLink:
             self._wake.clear()
             ticket = self.ticket
             closed = self._closed.is_set()
-            if not self._run_errands(store) or closed:
+            if not self._run_calls(store) or closed:
                 return
             if read := reader.read(even_if_same=ticket != reported):
                 self._report(ticket, read)
                 reported = ticket
             self._wake.wait(self.interval)
 
-    def _run_errands(self, store: dist.Store) -> bool:
-        """False if another thread has taken over. An errand leaves the queue only once it has run."""
+    def _run_calls(self, store: dist.Store) -> bool:
+        """False if another thread has taken over. A call leaves the queue only once it has run."""
         done = False
         while True:
             with self._lock:
                 if not self._is_current():
                     return False
                 if done:
-                    self._errands.popleft()
-                if not self._errands:
+                    self._calls.popleft()
+                if not self._calls:
                     return True
-                errand = self._errands[0]
-            errand(store)
+                call = self._calls[0]
+            call(store)
             done = True

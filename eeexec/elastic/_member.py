@@ -7,13 +7,15 @@ from typing import Protocol
 
 from eeexec.elastic._driver import Driver
 from eeexec.elastic._lifeline import Lifeline
-from eeexec.elastic._link import Read
+from eeexec.elastic._link import StoreRead
 from eeexec.elastic._store import say_present
 from eeexec.errors import ExecError
 from eeplan import PlanError, elastic
 from eeplan._values import instance, seconds_or_zero, whole
 from eeplan.elastic import Phase
 from eeplan.elastic import protocol as p
+
+_MOST_CAUSES = 10  # A chain of errors may be a ring.
 
 
 class Runner(Protocol):
@@ -32,7 +34,7 @@ class Runner(Protocol):
 def reason_of(error: BaseException) -> str:
     """The error in one line. Its frames are cleared, for they would keep a dropped group's sockets open."""
     cause: BaseException | None = error
-    for _ in range(10):
+    for _ in range(_MOST_CAUSES):
         if cause is not None:
             traceback.clear_frames(cause.__traceback__)
             cause = cause.__cause__ or cause.__context__
@@ -89,7 +91,8 @@ class MemberDriver(Driver[elastic.Engine]):
         if the engine has to stop.
         """
         wait = seconds_or_zero("wait", wait)
-        self._pump(0.0 if self._next or self.state.can_step or not self.active else wait)
+        has_nothing_to_do = self.active and not self._next and not self.state.can_step
+        self._pump(wait if has_nothing_to_do else 0.0)
         while run := self._next:
             self._next = None
             self._start(run)
@@ -121,7 +124,7 @@ class MemberDriver(Driver[elastic.Engine]):
             self.close()
             raise ExecError(f"member {self.state.member} stopped: {self.state.reason}")
 
-    def _read(self, ticket: int, read: Read) -> None:
+    def _read(self, ticket: int, read: StoreRead) -> None:
         if not isinstance(read, p.StoreLost):  # An engine serves on without a store.
             super()._read(ticket, read)
 

@@ -21,8 +21,11 @@ _KEY_OF_EPOCH = re.compile(rf"(?:{_PRESENT}|eeplan/elastic/arrived/|eeplan/group
 
 def _encode(value: p.Ledger | p.Testimony) -> str:
     """A compare-and-set compares text, so a world that regroups is written as the first release wrote it."""
-    fields = attrs.asdict(value, filter=lambda field, given: not (field.name == "regroups" and given))
-    return json.dumps(fields, default=sorted)
+
+    def is_written(field: "attrs.Attribute[Any]", given: object) -> bool:
+        return field.name != "regroups" or given is False
+
+    return json.dumps(attrs.asdict(value, filter=is_written), default=sorted)
 
 
 def _world(fields: dict[str, Any]) -> World:
@@ -52,8 +55,8 @@ def peek(store: dist.Store, key: str) -> bytes:
     return store.compare_set(key, "", "")
 
 
-def found(store: dist.Store, world: World) -> bool:
-    """Write the first ledger. False if the store holds another."""
+def write_first_ledger(store: dist.Store, world: World) -> bool:
+    """False if the store holds another."""
     text = _encode(p.Ledger.of(world))
     return store.compare_set(_LEDGER, "", text) == text.encode()
 
@@ -89,7 +92,7 @@ def _sweep(store: Any, ledger: p.Ledger, pending: Resize) -> None:
         if version := _KEY_OF_VERSION.match(key):
             is_stale = int(version[1]) < ledger.version
         elif epoch := _KEY_OF_EPOCH.match(key):
-            is_stale = int(epoch[1]) < pending.epoch and int(epoch[1]) != pending.before.epoch
+            is_stale = p.has_superseded(pending, int(epoch[1]))
         else:
             is_stale = key == _TESTIMONY
         if is_stale:

@@ -3,11 +3,10 @@
 import hashlib
 import importlib
 import json
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
 
+from eeexec._safetensors import UNREADABLE, StoredTensor, stored_tensors
 from eeexec.errors import ExecError
 
 _BUDGET = 512 * 2**20  # bytes to read, shared evenly among the tensors
@@ -15,13 +14,6 @@ _WINDOW = 2**20
 # Files that show where a download lies. In a cache folder of their own, the weights come without their config.
 _LANDMARKS = ("model.safetensors.index.json", "model.safetensors", "config.json", "adapter_config.json")
 _OTHER_FORMATS = ("pytorch_model*.bin", "adapter_model.bin", "*.gguf", "*.pt", "*.pth")
-
-
-class _StoredTensor(NamedTuple):
-    label: str  # its name, type and shape
-    path: Path
-    start: int
-    size: int
 
 
 def fingerprint(model: str, revision: str | None = None, cache_dir: str | None = None) -> str:
@@ -38,7 +30,7 @@ def fingerprint(model: str, revision: str | None = None, cache_dir: str | None =
         with ThreadPoolExecutor(16) as pool:  # On a network file system the time goes into waiting.
             digests = pool.map(lambda tensor: _digest(tensor, share), tensors)
             return hashlib.sha256(b"".join(digests)).hexdigest()[:16]
-    except (OSError, ImportError, ValueError, LookupError, AttributeError, TypeError) as error:
+    except (ImportError, *UNREADABLE) as error:
         raise ExecError(f"cannot read the weights of {model} ({error})") from error
 
 
@@ -62,24 +54,16 @@ def _files(model: str, revision: str | None, cache_dir: str | None) -> list[Path
     return []
 
 
-def _tensors(path: Path) -> Iterator[_StoredTensor]:
+def _tensors(path: Path) -> list[StoredTensor]:
     """A file of another format counts as one tensor."""
-    file_size = path.stat().st_size
-    if path.suffix != ".safetensors":
-        yield _StoredTensor(f"file of {file_size} bytes {path.name if '-of-' in path.name else ''}", path, 0, file_size)
-        return
-    with path.open("rb") as file:
-        header_size = int.from_bytes(file.read(8), "little")
-        header = json.loads(file.read(min(header_size, file_size)))
-    for name, entry in header.items():
-        if name != "__metadata__":
-            start, stop = entry["data_offsets"]
-            yield _StoredTensor(
-                f"{name} {entry['dtype']} {entry['shape']}", path, 8 + header_size + start, stop - start
-            )
+    if path.suffix == ".safetensors":
+        return stored_tensors(path)
+    size = path.stat().st_size
+    shard = path.name if "-of-" in path.name else ""
+    return [StoredTensor(f"file of {size} bytes {shard}", path, 0, size)]
 
 
-def _digest(tensor: _StoredTensor, share: int) -> bytes:
+def _digest(tensor: StoredTensor, share: int) -> bytes:
     """Reads `share` bytes at most, in windows from the tensor's first byte to its last."""
     if tensor.size <= share:
         window = tensor.size

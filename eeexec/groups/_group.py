@@ -13,7 +13,7 @@ import torch.distributed as dist
 from eeexec import devices
 from eeexec._exit import at_exit
 from eeexec._threads import in_thread
-from eeexec.devices._backends import indexed
+from eeexec.devices._backends import device_of
 from eeexec.devices._work import drain
 from eeexec.errors import ExecError, PeerError
 from eeexec.groups._rendezvous import Rendezvous
@@ -56,8 +56,8 @@ class Group:
         self.rank = whole("rank", rank, 0, self.size - 1)
         self.store = instance("store", store, dist.Store)
         self.name = instance("name", name, str)
-        self._device = devices.get(device)
-        self._place = indexed(device)
+        self._backend = devices.get(device)
+        self._place = device_of(self._backend)
         self.device = self._place.type
         self.indexed_device = str(self._place)
         self.timeout = seconds("timeout", timeout)
@@ -82,7 +82,7 @@ class Group:
     @property
     def communicator_name(self) -> str:
         """What MC2's kernels take as their group. It changes with each restore."""
-        return self._device.communicator_name(self.process_group)
+        return self._backend.communicator_name(self.process_group)
 
     def restore(self) -> None:
         """Build the group with the other ranks, unless it is alive. Retry it after a `PeerError`."""
@@ -90,7 +90,7 @@ class Group:
             return
         try:
             self._attempt = _within(self.timeout + _GRACE, partial(self._rendezvous.join, self.timeout))
-            connect = partial(self._rendezvous.connect, self._attempt, self._device, self.timeout)
+            connect = partial(self._rendezvous.connect, self._attempt, self._backend, self.timeout)
             self._group = _within(self.timeout + _GRACE, connect)
         except PeerError:
             raise
@@ -163,7 +163,7 @@ class Group:
             self._group = None
 
         def close() -> None:
-            self._device.disconnect(last_reference.pop())
+            self._backend.disconnect(last_reference.pop())
             if tidy:
                 self._rendezvous.leave(attempt)
 

@@ -7,7 +7,6 @@ number stays.
 """
 
 import hashlib
-import reprlib
 import time
 from contextlib import ExitStack, suppress
 from urllib.parse import quote
@@ -16,6 +15,7 @@ import torch.distributed as dist
 
 from eeexec.devices import Backend
 from eeexec.errors import PeerError
+from eeplan._values import brief
 
 
 class Rendezvous:
@@ -72,12 +72,13 @@ class Rendezvous:
         pause = 0.0002
         # Polling, unlike the store's own wait, leaves the client free for other threads.
         while not (last or self._keys.check([meeting]) or time.monotonic() >= deadline):
-            time.sleep(pause := min(pause * 1.3, 0.05))
+            pause = min(pause * 1.3, 0.05)
+            time.sleep(pause)
         verdict = "yes" if last and time.monotonic() < deadline else "no"
         return self._keys.compare_set(meeting, "", verdict) == b"yes"
 
     def _absent(self, meetings: list[str], failed_to: str) -> PeerError:
         keys = set(self._keys.list_keys())
         absent = [rank for rank in range(self._size) if keys.isdisjoint(f"{m}/{rank}" for m in meetings)]
-        who = f"ranks {reprlib.repr(absent)} of {self._size}" if absent else "a rank"
+        who = f"ranks {brief(absent)} of {self._size}" if absent else "a rank"
         return PeerError(f"group {self._name!r}: {who} did not {failed_to}", absent[0] if absent else None)

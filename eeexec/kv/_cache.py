@@ -1,6 +1,5 @@
 """One rank's paged tensors, checked against the model and the layout."""
 
-import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -11,7 +10,7 @@ from eeexec.kv._packing import Arenas
 from eeexec.kv._pieces import byte_views
 from eeexec.kv._tensors import extents_of
 from eeplan import Layout, Model, PlanError, kv
-from eeplan._values import instance, items, whole
+from eeplan._values import brief, instance, items, whole
 from eeplan.kv._holding import Holding
 from eeplan.kv._rows import Rows, plan_rows
 from eeplan.layout import Shard
@@ -39,7 +38,7 @@ class Cache:
         self._shards = _shards(model, layout, rank)
         if not isinstance(tensors, Mapping):
             raise PlanError(
-                f"tensors={reprlib.repr(tensors)} is not a mapping",
+                f"tensors={brief(tensors)} is not a mapping",
                 "pass {layer number: (key, value)}",
                 field="tensors",
             )

@@ -19,8 +19,8 @@ from eeexec._exit import at_exit
 from eeexec.devices._streams import side_stream
 from eeexec.errors import ExecError, PeerError
 from eeexec.kv._cache import Cache
-from eeexec.kv._engine import Engine
-from eeexec.kv._handle import Handle, Request, Stats, count, log
+from eeexec.kv._generation import Generation
+from eeexec.kv._handle import Handle, PostedRequest, Stats, count, log
 from eeexec.kv._sockets import Sockets
 from eeexec.kv._timers import Timers
 from eeexec.kv._workers import Workers
@@ -51,11 +51,11 @@ class ExchangeDriver:
         self._sockets = Sockets(listener, secret, self._advance)
         self._timers = Timers()
         self._workers = Workers(self._on_device, self._report_result)
-        self._engines: dict[int, Engine] = {}  # by generation
+        self._generations: dict[int, Generation] = {}  # by number
         self._users: Counter[int] = Counter()  # of each: its links, and its packs in hand
         self._ranks: dict[p.LinkId, int | None] = {}  # at the far end of each open link
         self._uses = itertools.count()
-        self._requests: dict[int, Request] = {}  # in progress or in quarantine
+        self._requests: dict[int, PostedRequest] = {}  # in progress or in quarantine
         self._holds: set[int] = set()
         self._notices: set[int] = set()
         self._later: list[Callable[[], None]] = []
@@ -81,10 +81,10 @@ class ExchangeDriver:
             requests = [self._post(make(next(self._uses)), queued) for make in events]
         return Handle(requests[0])
 
-    def _post(self, event: p.Offered | p.Asked, queued: torch.Event | None) -> Request:
+    def _post(self, event: p.Offered | p.Asked, queued: torch.Event | None) -> PostedRequest:
         self._advance(event)
         cancel = partial(self.report, p.Cancelled(event.use))
-        request = Request(event.name, event.timeout, self._cache._holding, cancel)
+        request = PostedRequest(event.name, event.timeout, self._cache._holding, cancel)
         self._requests[event.use] = request
         if event.assignment is None:
             self._holds.add(event.use)
@@ -120,18 +120,18 @@ class ExchangeDriver:
                 return
             old = self._cache  # A wake may have put its tensors at new addresses.
             self._cache = Cache(old.model, old.layout, old.rank, old.tensors)
-            woke = p.Woke(attrs.evolve(self.machine.profile, holding=self._cache._holding))
-            engine = self._new_engine(woke.profile)
-            engine.open()
+            profile = attrs.evolve(self.machine.profile, holding=self._cache._holding)
+            generation = self._new_generation(profile)
+            generation.open()
             with self._turn():
-                self._engines[self.machine.generation] = engine
-                self._advance(woke)
+                self._generations[self.machine.generation] = generation
+                self._advance(p.Registered(profile))
 
     def unregister(self, patience: float) -> None:
         with self._sleeping:
-            self.report(p.Slept())
+            self.report(p.Unregistered())
             with self._lock:
-                if not self._lock.wait_for(lambda: not self._engines, patience):
+                if not self._lock.wait_for(lambda: not self._generations, patience):
                     stuck = sorted({rank for rank in self._ranks.values() if rank is not None})
                     message = f"copies with {self.machine.PEERS} ranks {stuck} are still in progress; unregister again"
                     raise PeerError(message, stuck[0] if stuck else None)
@@ -145,7 +145,7 @@ class ExchangeDriver:
             try:
                 self.unregister(CLOSE_SECONDS)
                 patience = CLOSE_SECONDS
-            except PeerError:  # The last copy to end destroys its engine.
+            except PeerError:  # The last copy to end destroys its generation.
                 patience = 0
             self._closed = True
             self._watcher.join(CLOSE_SECONDS)
@@ -179,13 +179,13 @@ class ExchangeDriver:
         for effect in effects:
             self._apply(effect)
         match event:
-            case p.Staged(p.PackId(link)):
+            case p.PackStaged(p.PackId(link)):
                 self._give_back(link.generation)
-            case p.Unlinked(link):
+            case p.LinkClosed(link):
                 self._ranks.pop(link, None)
                 self._give_back(link.generation)
             case p.Destroyed(generation):
-                del self._engines[generation], self._users[generation]
+                del self._generations[generation], self._users[generation]
                 self._lock.notify_all()
 
     def _watch(self) -> None:
@@ -207,21 +207,27 @@ class ExchangeDriver:
 
     def _apply(self, effect: p.Effect) -> None:
         match effect:
-            case p.Arm():
-                self._timers.arm(effect)
+            case p.SetTimer():
+                self._timers.set(effect)
             case p.Send(peer, message):
                 self._sockets.send(peer, message)
             case p.Progress(use, size):
                 self._requests[use].moved += size
-            case p.Move(pack):
-                self._submit(
-                    pack.link, partial(self._engines[pack.link.generation].move, effect), partial(p.Moved, pack)
-                )
-            case p.Stage(pack):
+            case p.MovePack(pack):
+                move = partial(self._generations[pack.link.generation].move, effect)
+                self._submit(pack.link, move, partial(p.PackMoved, pack))
+            case p.StagePack(pack):
                 stage = partial(self._borrow(pack.link.generation).stage, effect)
-                self._later.append(partial(self._submit, "staging", stage, partial(p.Staged, pack)))
-            case p.End() | p.Release():
+                self._later.append(partial(self._submit, "staging", stage, partial(p.PackStaged, pack)))
+            case p.End():
                 self._later.append(partial(self._end, effect))
+            case p.EndQuarantine(use):
+                self._later.append(partial(self._end_quarantine, use))
+            case _:
+                self._apply_to_connections(effect)
+
+    def _apply_to_connections(self, effect: p.Effect) -> None:
+        match effect:
             case p.Dial(peer):
                 self._workers.submit(("dial", peer), partial(self._dial, effect))
             case p.Close(peer, reason):
@@ -229,18 +235,20 @@ class ExchangeDriver:
                 self._sockets.remove(peer)
             case p.Greet(link):
                 greet = partial(self._greet, self._borrow(link.generation), link)
-                self._submit(link, greet, lambda error: p.Linked(link, error) if error else None)
-            case p.Link(link):
+                self._submit(link, greet, lambda error: p.LinkOpened(link, error) if error else None)
+            case p.OpenLink(link):
                 if connection := self.machine.connections.get(link.peer):
                     self._ranks[link] = connection.rank
-                self._submit(link, partial(self._engines[link.generation].link, effect), partial(p.Linked, link))
-            case p.Unlink(link):  # Closing a link to a dead peer may fail.
-                unlink = partial(self._engines[link.generation].unlink, link)
-                self._submit(link, unlink, lambda _: p.Unlinked(link))
+                self._submit(
+                    link, partial(self._generations[link.generation].link, effect), partial(p.LinkOpened, link)
+                )
+            case p.CloseLink(link):  # Closing a link to a dead peer may fail.
+                unlink = partial(self._generations[link.generation].unlink, link)
+                self._submit(link, unlink, lambda _: p.LinkClosed(link))
             case p.Retire(generation):
                 log.info("The %s retires generation %d of its transport", self._role, generation)
                 self._borrow(generation)
-                self._give_back(generation)
+                self._give_back(generation)  # That destroys it now, unless a link or a pack still has it.
 
     def _submit(self, key: Hashable, call: Callable[[], object], result: Callable[[str], p.Event | None]) -> None:
         """Make a blocking call on a worker. Its event is `result(error)`, where an empty error means success."""
@@ -273,15 +281,15 @@ class ExchangeDriver:
                 self._advance(p.Dialled(effect.peer))
         return None
 
-    def _greet(self, engine: Engine, link: p.LinkId) -> None:
-        hello = engine.hello(link)
+    def _greet(self, generation: Generation, link: p.LinkId) -> None:
+        hello = generation.hello(link)
         with self._turn():
             self._sockets.send(link.peer, hello)
 
-    def _end(self, effect: p.End | p.Release) -> None:
-        if isinstance(effect, p.Release):
-            self._requests.pop(effect.use).released = True
-            return
+    def _end_quarantine(self, use: int) -> None:
+        self._requests.pop(use).released = True
+
+    def _end(self, effect: p.End) -> None:
         request = self._requests[effect.use] if effect.quarantined else self._requests.pop(effect.use)
         self._holds.discard(effect.use)
         if effect.use in self._notices:
@@ -293,17 +301,17 @@ class ExchangeDriver:
 
     # Generations
 
-    def _borrow(self, generation: int) -> Engine:
-        if generation not in self._engines:
-            self._engines[generation] = self._new_engine(self.machine.profile)
+    def _borrow(self, generation: int) -> Generation:
+        if generation not in self._generations:
+            self._generations[generation] = self._new_generation(self.machine.profile)
         self._users[generation] += 1
-        return self._engines[generation]
+        return self._generations[generation]
 
     def _give_back(self, generation: int) -> None:
         self._users[generation] -= 1
         if generation < self.machine.generation and not self._users[generation]:
-            self._submit("engines", self._engines[generation].close, lambda _: p.Destroyed(generation))
+            self._submit("generations", self._generations[generation].close, lambda _: p.Destroyed(generation))
 
-    def _new_engine(self, profile: Profile) -> Engine:
+    def _new_generation(self, profile: Profile) -> Generation:
         timeout = self.machine.settings.timeout
-        return Engine(self._cache, profile, sending=self._role == "sender", host=self._host, timeout=timeout)
+        return Generation(self._cache, profile, sending=self._role == "sender", host=self._host, timeout=timeout)

@@ -1,6 +1,5 @@
 """`Sender` and `Receiver`: they check their arguments, and post events to a driver."""
 
-import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, Self
@@ -12,7 +11,7 @@ from eeexec.kv._driver import CLOSE_SECONDS, ExchangeDriver
 from eeexec.kv._handle import Handle, Stats
 from eeexec.transports import TRANSPORTS
 from eeplan import PlanError, _wire, kv
-from eeplan._values import instance, one_of, seconds, whole
+from eeplan._values import brief, instance, one_of, seconds, whole
 from eeplan.kv.exchange import _protocol as p
 from eeplan.kv.exchange._receiver import ReceiverState
 from eeplan.kv.exchange._requests import assign, unread_senders
@@ -76,7 +75,9 @@ class Sender(_ExchangeEnd):
         secret: str | bytes | None = None,
         idle_timeout: float = 600.0,
     ) -> None:
-        settings, profile = _plan(cache, transport, timeout, idle_timeout, staging_bytes, model_id)
+        settings, profile = _plan(
+            cache, transport, timeout=timeout, idle_timeout=idle_timeout, staging_bytes=staging_bytes, model_id=model_id
+        )
         host = _host("host", host)
         port = whole("port", port, 0, 65_535)
         key = _key(secret)
@@ -130,7 +131,14 @@ class Receiver(_ExchangeEnd):
         idle_timeout: float = 600.0,
     ) -> None:
         settings, profile = _plan(
-            cache, transport, timeout, idle_timeout, staging_bytes, model_id, push=push, min_piece=min_piece
+            cache,
+            transport,
+            timeout=timeout,
+            idle_timeout=idle_timeout,
+            staging_bytes=staging_bytes,
+            model_id=model_id,
+            push=push,
+            min_piece=min_piece,
         )
         machine = ReceiverState(settings, profile, awake=False)
         self._driver = ExchangeDriver(machine, cache, _host("host", host), _key(secret), None)
@@ -165,8 +173,8 @@ class Receiver(_ExchangeEnd):
     ) -> Handle:
         holding = self._driver.machine.profile.holding
         assignment = assign(instance("transfer", transfer, kv.Transfer), holding, "dst")
-        if fetch and 1.5 * (size := len(_wire.dumps(transfer))) > _wire.MAX_BYTES:
-            raise PlanError(f"the transfer takes {size:,} characters, too many for one fetch", "fetch it in chunks")
+        if fetch:
+            _wire.check_fits_a_frame(transfer)
         ask = partial(p.Asked, name=_name(name), timeout=self._timeout(timeout), assignment=assignment, fetch=fetch)
         # Telling a sender that nobody reads it is a use apart, so that the caller never waits for it.
         unread = unread_senders(transfer, holding.rank) if fetch and not keep else []
@@ -177,6 +185,7 @@ class Receiver(_ExchangeEnd):
 def _plan(
     cache: Cache,
     transport: str,
+    *,
     timeout: float,
     idle_timeout: float,
     staging_bytes: int,
@@ -202,7 +211,7 @@ def _plan(
 def _name(name: Any) -> str:
     if not isinstance(name, str) or not 0 < len(name) <= p.MAX_NAME:
         raise PlanError(
-            f"name={reprlib.repr(name)} cannot name a request",
+            f"name={brief(name)} cannot name a request",
             f"use a str of 1 to {p.MAX_NAME} characters",
             field="name",
         )
@@ -211,9 +220,7 @@ def _name(name: Any) -> str:
 
 def _host(name: str, host: Any) -> str:
     if not isinstance(host, str) or host.strip() in ("", "0.0.0.0", "::") or not host.isprintable():
-        raise PlanError(
-            f"{name}={reprlib.repr(host)} is not one host", "give an address that peers can reach", field=name
-        )
+        raise PlanError(f"{name}={brief(host)} is not one host", "give an address that peers can reach", field=name)
     return host
 
 
@@ -231,9 +238,7 @@ def _key(secret: Any) -> bytes:
 
 def _all_addresses(senders: Any) -> tuple[tuple[int, kv.Endpoint], ...]:
     if not isinstance(senders, Sequence | Mapping):
-        raise PlanError(
-            f"senders={reprlib.repr(senders)} has no addresses", "pass a list or a dict of them", field="senders"
-        )
+        raise PlanError(f"senders={brief(senders)} has no addresses", "pass a list or a dict of them", field="senders")
     ranks = senders if isinstance(senders, Mapping) else range(len(senders))
     return _addresses(senders, [whole("senders' rank", rank) for rank in ranks])
 
@@ -245,7 +250,7 @@ def _addresses(senders: Any, ranks: Iterable[int]) -> tuple[tuple[int, kv.Endpoi
             host, port = senders[rank]
         except (LookupError, TypeError, ValueError):
             raise PlanError(
-                f"senders={reprlib.repr(senders)} has no (host, port) for prefill rank {rank}",
+                f"senders={brief(senders)} has no (host, port) for prefill rank {rank}",
                 "give each rank's Sender.address, in a list or a dict",
                 field="senders",
             ) from None

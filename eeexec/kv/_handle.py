@@ -31,7 +31,7 @@ class Stats:
 
 
 @attrs.define
-class Request:
+class PostedRequest:
     """The driver's record of one use."""
 
     name: str
@@ -52,7 +52,7 @@ class Request:
         self.over.set()
 
 
-def count(stats: Stats, request: Request, failure: Failure | None) -> Stats:
+def count(stats: Stats, request: PostedRequest, failure: Failure | None) -> Stats:
     """`stats` after a request's end, which is also logged."""
     if failure is not None:
         log.log(logging.INFO if failure.cause in (Cause.CANCELLED, Cause.ASLEEP) else logging.WARNING, failure.message)
@@ -67,7 +67,7 @@ def count(stats: Stats, request: Request, failure: Failure | None) -> Stats:
 class Handle:
     """A transfer in progress on one rank. It always ends, at its deadline if not before."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: PostedRequest) -> None:
         self._request = request
 
     def __repr__(self) -> str:

@@ -63,7 +63,7 @@ class Arenas:
         self._device = device
         distinct = list({storage._cdata: storage for storage in storages}.values())
         self._storages = sorted(distinct, key=torch.UntypedStorage.data_ptr)
-        self._places = self._look()
+        self._places = self._addresses_and_sizes()
         self._bases = np.array([address for address, _ in self._places], np.int64)
         if device.type == "meta":  # Its tensors have no address, so each storage is given one.
             self._bases = np.cumsum([0, *(kv.align_up(size, 512) for _, size in self._places)])[:-1]
@@ -72,18 +72,19 @@ class Arenas:
     def address(self, view: torch.Tensor) -> int:
         return self._base_of[view.untyped_storage()._cdata] + int(view.storage_offset()) * view.element_size()
 
-    def _look(self) -> list[tuple[int, int]]:
+    def _addresses_and_sizes(self) -> list[tuple[int, int]]:
         return [(storage.data_ptr(), storage.nbytes()) for storage in self._storages]
 
     def _owners(self, rows: Rows) -> Ints:
+        """For each buffer of `rows`, the number of its storage."""
         return np.searchsorted(self._bases, rows.cache.starts[:, 0], "right") - 1
 
     def _follow(self, rows: Rows) -> tuple["Arenas", Rows]:
         """These arenas and `rows`, wherever a sleep and a wake have left the storages."""
-        places = self._look()
+        places = self._addresses_and_sizes()
         if places == self._places:
             return self, rows
-        if any(now[1] < then[1] for now, then in zip(places, self._places, strict=True)):
+        if any(size < size_before for (_, size), (_, size_before) in zip(places, self._places, strict=True)):
             raise ExecError("the cache's memory has been released; restore it before a copy")
         moved = np.array([address for address, _ in places]) - self._bases
         cache = rows.cache._replace(starts=rows.cache.starts + moved[self._owners(rows), None])
@@ -149,19 +150,19 @@ class Arenas:
 
 
 def _on_cpu(rows: Rows, pack_address: int, *, gather: bool) -> None:
-    step = rows.cache.step
-    count = (rows.cache.stop - rows.cache.first) // step
+    spacing = rows.cache.spacing
+    count = (rows.cache.stop - rows.cache.first) // spacing
     if len(rows.cache.starts) > 1 and count * rows.cache.row_bytes > _MAX_ARRAY_BYTES:
         for number in range(len(rows.cache.starts)):
             _on_cpu(rows.of_buffers([number]), pack_address, gather=gather)
         return
     pack = rows.pack.shifted(pack_address)
-    cache, index = _overlapping_rows(rows.cache, step)
+    cache, index = _overlapping_rows(rows.cache, spacing)
     if pack.is_in_order:
         packed = _array(pack, len(index), pack.row_bytes)
         pack_index = None
     else:
-        packed, pack_index = _overlapping_rows(pack, pack.step)
+        packed, pack_index = _overlapping_rows(pack, pack.spacing)
     if not gather:
         cache[index] = packed if pack_index is None else packed[pack_index]
     elif pack_index is None and not pack.shape:  # numpy would gather into a new array, and then copy that.
@@ -170,15 +171,15 @@ def _on_cpu(rows: Rows, pack_address: int, *, gather: bool) -> None:
         packed[... if pack_index is None else pack_index] = cache[index]
 
 
-def _overlapping_rows(table: RowTable, step: int) -> tuple[np.ndarray[Any, Any], Ints]:
+def _overlapping_rows(table: RowTable, spacing: int) -> tuple[np.ndarray[Any, Any], Ints]:
     """An array with a row at every address that a row of `table` could have, and the numbers of those that it has."""
-    index = (table.starts.ravel() - table.first) // step
-    return _array(table, int(index.max()) + 1, step), index
+    index = (table.starts.ravel() - table.first) // spacing
+    return _array(table, int(index.max()) + 1, spacing), index
 
 
-def _array(table: RowTable, count: int, step: int) -> np.ndarray[Any, Any]:
+def _array(table: RowTable, count: int, spacing: int) -> np.ndarray[Any, Any]:
     """`count` rows of opaque items. `tensor.numpy()` would forbid ever freeing the storage in place."""
-    layout = {"shape": (count, *table.shape), "strides": (step, *table.strides), "typestr": f"|V{table.size}"}
+    layout = {"shape": (count, *table.shape), "strides": (spacing, *table.strides), "typestr": f"|V{table.size}"}
     return np.asarray(SimpleNamespace(__array_interface__=layout | {"data": (table.first, False), "version": 3}))
 
 

@@ -1,4 +1,4 @@
-"""An engine's tensors, whatever their shapes and strides, as `[block, token, head, byte]` views."""
+"""A framework's tensors, whatever their shapes and strides, as `[block, token, head, byte]` views."""
 
 import math
 from collections.abc import Iterator, Sequence

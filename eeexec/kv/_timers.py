@@ -4,7 +4,7 @@ import heapq
 import time
 from collections.abc import Iterator
 
-from eeplan.kv.exchange._protocol import Arm, Timer
+from eeplan.kv.exchange._protocol import SetTimer, Timer
 
 
 class Timers:
@@ -12,7 +12,7 @@ class Timers:
         self._due: dict[Timer, float] = {}
         self._heap: list[tuple[float, Timer]] = []  # It may also hold times that no longer count.
 
-    def arm(self, effect: Arm) -> None:
+    def set(self, effect: SetTimer) -> None:
         if effect.seconds is None:
             self._due.pop(effect.timer, None)
             return

@@ -19,7 +19,7 @@ Task = Callable[[], Any]
 class _WorkerThread:
     def __init__(self, work: Callable[["_WorkerThread"], None]) -> None:
         self.inbox: queue.SimpleQueue[Hashable] = queue.SimpleQueue()  # None ends it.
-        self.since = 0.0
+        self.since = 0.0  # when it last took a task or ended one
         self.thread = threading.Thread(target=work, args=(self,), name="eeplan-kv-worker", daemon=True)
 
 
@@ -34,7 +34,7 @@ class Workers:
         self._runnable: deque[Hashable] = deque()
         self._workers: set[_WorkerThread] = set()
         self._idle: list[_WorkerThread] = []
-        self._reporting: dict[Hashable, _WorkerThread] = {}
+        self._reporting: dict[Hashable, _WorkerThread] = {}  # by key, the worker that is reporting its task's result
         self._closed = False
 
     def submit(self, key: Hashable, task: Task) -> None:
@@ -51,7 +51,7 @@ class Workers:
         with self._lock:
             self._assign()
             while len(self._idle) > _KEPT and time.monotonic() > self._idle[0].since + _LINGER_SECONDS:
-                self._dismiss(self._idle[0])
+                self._end_worker(self._idle[0])
 
     def close(self, timeout: float) -> None:
         """Threads end once they have nothing left to do. Wait for that, unless one is stuck."""
@@ -63,22 +63,23 @@ class Workers:
         for thread in threads:
             thread.join(max(deadline - time.monotonic(), 0))
 
-    def _dismiss(self, worker: _WorkerThread) -> None:
+    def _end_worker(self, worker: _WorkerThread) -> None:
         self._idle.remove(worker)
         self._workers.remove(worker)
         worker.inbox.put(None)
 
     def _assign(self) -> None:
         now = time.monotonic()
-        while self._runnable and (self._idle or self._hire(now)):
+        while self._runnable and (self._idle or self._start_worker(now)):
             worker = self._idle.pop()
             worker.since = now
             worker.inbox.put(self._runnable.popleft())
         while self._closed and self._idle and not self._tasks:
-            self._dismiss(self._idle[0])
+            self._end_worker(self._idle[0])
 
-    def _hire(self, now: float) -> bool:
-        if sum(now < worker.since + _STUCK_SECONDS for worker in self._workers) >= _AT_ONCE:
+    def _start_worker(self, now: float) -> bool:
+        not_stuck = [worker for worker in self._workers if now < worker.since + _STUCK_SECONDS]
+        if len(not_stuck) >= _AT_ONCE:
             return False
         worker = _WorkerThread(self._work)
         try:

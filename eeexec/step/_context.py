@@ -99,7 +99,8 @@ class ForwardContext:
             raise ExecError("this ForwardContext is already entered; make one for each pass")
         if (buffer := self._buffer) is not None:
             loop = asyncio._get_running_loop()
-            self._runner: object = (loop and asyncio.current_task(loop)) or threading.get_ident()
+            task = None if loop is None else asyncio.current_task(loop)
+            self._runner: object = task or threading.get_ident()
             with buffer._lock:
                 outer = buffer._holder
                 self._outer = outer

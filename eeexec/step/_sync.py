@@ -1,7 +1,6 @@
 """The exchange of DP sync rows."""
 
 import operator
-import reprlib
 import time
 from collections.abc import Sequence
 from datetime import timedelta
@@ -16,7 +15,7 @@ from eeexec.devices._work import finish
 from eeexec.errors import PeerError
 from eeexec.groups import Group
 from eeplan import PlanError
-from eeplan._values import instance, seconds
+from eeplan._values import brief, instance, seconds
 from eeplan.step import Decision, SyncConfig, decide
 from eeplan.step._row import checked_row
 
@@ -33,16 +32,16 @@ class DPSync:
     def __init__(self, config: SyncConfig, *, timeout: float | None = 60.0) -> None:
         self.config = instance("config", config, SyncConfig)
         self._timeout = None if timeout is None else seconds("timeout", timeout)
-        self._wait = () if self._timeout is None else (timedelta(seconds=self._timeout),)
+        self._wait_arguments = () if self._timeout is None else (timedelta(seconds=self._timeout),)
         self._options: dict[str, Any] = {
             "all_gather": c10d.AllgatherOptions(),
             "all_reduce": dist.AllreduceOptions(),
             "gather": dist.GatherOptions(),
             "broadcast": dist.BroadcastOptions(),
         }
-        if self._wait:
+        if self._timeout is not None:
             for options in self._options.values():
-                options.timeout = self._wait[0]
+                options.timeout = timedelta(seconds=self._timeout)
         self._options["gather"].rootRank = 0
         self._options["broadcast"].rootRank = 0
         self._viewed: tuple[torch.Tensor | None, int, Any] = (None, 0, None)
@@ -58,15 +57,15 @@ class DPSync:
         sizes = [ranks * width, ranks, width]
         with torch.inference_mode(False):
             try:
-                self._host = torch.zeros(sum(sizes), dtype=torch.int64, device="cpu", pin_memory=device != "cpu")
-                self._wire = self._host.to(device)
+                self._host_cells = torch.zeros(sum(sizes), dtype=torch.int64, device="cpu", pin_memory=device != "cpu")
+                self._device_cells = self._host_cells.to(device)
             except (RuntimeError, AssertionError) as error:
                 raise PlanError(
                     f"device={device!r} cannot hold the rows here", "use one that this torch has", field="device"
                 ) from error
-            self._rows, self._live, self._row = torch.split(self._wire, sizes)
-            self._slots = list(self._rows.view(ranks, width))
-            rows, live, row = torch.split(self._host, sizes)
+            self._rows, self._live, self._row = torch.split(self._device_cells, sizes)
+            self._each_row = list(self._rows.view(ranks, width))
+            rows, live, row = torch.split(self._host_cells, sizes)
         self._host_rows = rows.numpy().reshape(ranks, width)
         self._host_live = live.numpy()
         self._host_row = row.numpy()
@@ -90,19 +89,13 @@ class DPSync:
             live = live if flags_on_device else self._view_of(live)
         if live is not None and operator.length_hint(live) != config.ranks:
             raise PlanError(
-                f"live={reprlib.repr(live)} is not a flag for each rank", f"pass {config.ranks} of them", field="live"
+                f"live={brief(live)} is not a flag for each rank", f"pass {config.ranks} of them", field="live"
             )
 
-        on_device = self._wire is not self._host
-        if collective == "all_reduce":
-            self._host_rows.fill(0)
-            if (rank := peers.rank()) < config.ranks:  # a rank that is still joining has no slot
-                self._host_rows[rank] = row
-        else:
-            self._host_rows[:] = self._absent_rows  # a group that outlives a rank leaves its slot unwritten
-            self._host_row[:] = row
+        on_device = self._device_cells is not self._host_cells
+        self._write(row, peers, collective)
         if on_device:
-            self._wire.copy_(self._host, non_blocking=True)
+            self._device_cells.copy_(self._host_cells, non_blocking=True)
         failure = None
         try:
             self._collect(peers, collective, self._device_timeout(group) if on_device else None)
@@ -118,8 +111,17 @@ class DPSync:
             self._live.copy_(live)
             live = self._host_live
         if on_device:
-            self._host.copy_(self._wire)
+            self._host_cells.copy_(self._device_cells)
         return decide(config, self._host_rows, live=live)
+
+    def _write(self, row: Sequence[int], peers: dist.ProcessGroup, collective: str) -> None:
+        if collective == "all_reduce":
+            self._host_rows.fill(0)
+            if (rank := peers.rank()) < self.config.ranks:  # a rank that is still joining has no row
+                self._host_rows[rank] = row
+        else:
+            self._host_rows[:] = self._absent_rows  # a group that outlives a rank leaves its row unwritten
+            self._host_row[:] = row
 
     def _view_of(self, flags: torch.Tensor) -> Any:
         """A CPU tensor as an array that still shows its updates. Callers pass the same tensor on every step."""
@@ -138,7 +140,7 @@ class DPSync:
         if collective == "all_gather":
             work = getattr(peers, _ALL_GATHER)(self._rows, self._row, options["all_gather"])
         elif collective == "gather_broadcast":
-            work = peers.gather([] if peers.rank() else [self._slots], [self._row], options["gather"])
+            work = peers.gather([self._each_row] if peers.rank() == 0 else [], [self._row], options["gather"])
             self._finish(work, device_timeout)
             work = peers.broadcast([self._rows], options["broadcast"])
         else:
@@ -147,6 +149,6 @@ class DPSync:
 
     def _finish(self, work: Any, device_timeout: float | None) -> None:
         if device_timeout is None:
-            work.wait(*self._wait)
+            work.wait(*self._wait_arguments)
         else:
-            finish(work, self._wire.device, time.monotonic() + device_timeout)
+            finish(work, self._device_cells.device, time.monotonic() + device_timeout)

@@ -42,6 +42,12 @@ _INBOXES = 8192  # one for each link, to read a token into
 _DEPARTED = 64  # peers whose pooled sockets may still be open
 _SWEEP_SECONDS = 0.05
 
+# What `transfer_check_status` returns.
+_SUCCEEDED = 1
+_RUNNING = 0
+_FAILED = -1
+_TIMED_OUT = -2
+
 _CODES = {
     -1: "invalid argument or general failure",
     -2: "too many requests",
@@ -88,7 +94,7 @@ class Mooncake:
         self.tokens[0] = list(secrets.token_bytes(_TOKEN))
         self._card = _Card(host, self.engine.get_rpc_port(), self.tokens.ctypes.data, self.tokens[0].tobytes().hex())
         self.lock = threading.Lock()
-        self.spellings: Counter[tuple[str, int]] = Counter()
+        self.spellings: Counter[tuple[str, int]] = Counter()  # how many names each host and port has had
         self.links = itertools.count()
         self.connects = 0  # reads that may have opened a socket to a new process
         self.departed: dict[_Card, _Segment] = {}
@@ -125,7 +131,7 @@ class _Segment:
         owner = self._owner
         card = self._card
         with owner.lock:
-            zeros = "0" * owner.spellings[card.host, card.port]
+            zeros = "0" * owner.spellings[card.host, card.port]  # Before the port, they make a name that is new.
             owner.spellings[card.host, card.port] += 1
             departed = [segment for other, segment in owner.departed.items() if other != card]
             owner.departed = {}
@@ -161,7 +167,7 @@ class _Segment:
         self._sockets = max(self._sockets, min(len(descriptors), _SOCKETS))
         for first in range(0, len(descriptors), _BATCH):
             batch = [column[first : first + _BATCH] for column in columns]
-            if len(batch[0]) == 1:  # A single entry can be polled, which leaves the core to packing.
+            if len(descriptors) - first == 1:  # A single entry can be polled, which leaves the core to packing.
                 self._wait(verb, getattr(owner.engine, f"batch_transfer_async_{verb}")(self._name, *batch))
             else:  # This call spins, for MC_TRANSFER_TIMEOUT at most. No other reports on a whole batch.
                 _check(verb, getattr(owner.engine, f"batch_transfer_sync_{verb}")(self._name, *batch))
@@ -188,21 +194,24 @@ class _Segment:
                 owner.connects += 1
         self._inbox[:] = 0
         entry = [self._inbox.ctypes.data], [self._card.token_address], [_TOKEN]
-        status = self._ends(owner.engine.batch_transfer_async_read(self._name, *entry), timeout)
-        return status == 1 and self._inbox.tobytes().hex() == self._card.token
+        status = self._final_status(owner.engine.batch_transfer_async_read(self._name, *entry), timeout)
+        return status == _SUCCEEDED and self._inbox.tobytes().hex() == self._card.token
 
     def _wait(self, verb: str, ticket: int) -> None:
-        if (status := self._ends(ticket, None)) < 0:
-            raise ExecError(f"Mooncake could not {verb}: {'it timed out' if status == -2 else 'see its log'}")
+        status = self._final_status(ticket, None)
+        if status != _SUCCEEDED:
+            raise ExecError(f"Mooncake could not {verb}: {'it timed out' if status == _TIMED_OUT else 'see its log'}")
 
-    def _ends(self, ticket: int, timeout: float | None) -> int:
-        """1 if the entry succeeds, or else a negative code."""
-        status = 0 if ticket else -1
+    def _final_status(self, ticket: int, timeout: float | None) -> int:
+        """The status that an entry ends with. One that could not be submitted has no ticket."""
+        if not ticket:
+            return _FAILED
+        status = _RUNNING
 
         def finished() -> bool:
             nonlocal status
-            status = status or self._owner.engine.transfer_check_status(ticket)
-            return status != 0
+            status = int(self._owner.engine.transfer_check_status(ticket))
+            return status != _RUNNING
 
         poll(finished, timeout or self._owner.timeout)
         return status

@@ -9,7 +9,7 @@ import json
 import threading
 import uuid
 from collections import Counter
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -22,7 +22,15 @@ from eeplan.kv import Descriptors
 _INSTALL = "pip install nixl (without CUDA: pip install --no-deps nixl nixl-cu12)"
 _NAP_MICROSECONDS = 10_000  # Traffic wakes the progress thread sooner.
 _UNUSED_PEERS = 1024
-_UCX = {"engine_config": "USE_MT_MUTEX=y"}  # Lanes share a worker with that thread, and would spin on its lock.
+_UCX = {"engine_config": "USE_MT_MUTEX=y"}  # Our threads share a UCX worker with it, and would spin on its lock.
+
+
+class _MemoryPlace(NamedTuple):
+    is_cuda: bool
+    device: int
+
+    def segment(self, api: Any) -> Any:
+        return api.VRAM_SEG if self.is_cuda else api.DRAM_SEG
 
 
 class Nixl:
@@ -39,7 +47,7 @@ class Nixl:
         self.api = api
         self.sending = setup.sending
         self.timeout = setup.timeout
-        self.place = device.type == "cuda", device.index or 0
+        self.place = _MemoryPlace(device.type == "cuda", device.index or 0)
         self.peers: Counter[str] = Counter()  # A peer's new link may open before its old one has closed.
         self.unused: dict[str, None] = {}  # peers with no link, oldest first
         self.lock = threading.Lock()
@@ -47,8 +55,8 @@ class Nixl:
         config.useProgThread = True
         config.pthrDelay = _NAP_MICROSECONDS
         config.syncMode = api.NIXL_THREAD_SYNC_RW
-        spans = [(region.start, region.size, self.place[1], "") for region in setup.regions]
-        self._regions = api.nixlRegDList(api.VRAM_SEG if self.place[0] else api.DRAM_SEG, spans)
+        spans = [(region.start, region.size, self.place.device, "") for region in setup.regions]
+        self._regions = api.nixlRegDList(self.place.segment(api), spans)
         try:
             self.agent = api.nixlAgent(f"eeplan-{uuid.uuid4().hex}", config)
             self.agent.createBackend("UCX", _UCX)
@@ -73,15 +81,15 @@ class _Remote:
     def __init__(self, owner: Nixl, card: str) -> None:
         cuda, index, metadata = json.loads(card)
         self._owner = owner
-        self._place = (bool(cuda), whole("the peer's device", index))
+        self._place = _MemoryPlace(bool(cuda), whole("the peer's device", index))
         self._metadata = base64.b64decode(metadata, validate=True)
         self._name: str | None = None
-        self._sound = True
+        self._sound = True  # No copy has failed, so none may still be on its way.
 
-    def _list(self, place: tuple[bool, int], addresses: Ints, lengths: Ints) -> Any:
+    def _list(self, place: _MemoryPlace, addresses: Ints, lengths: Ints) -> Any:
         api = self._owner.api
-        rows = np.column_stack([addresses, lengths, np.full_like(lengths, place[1])])
-        return api.nixlXferDList(api.VRAM_SEG if place[0] else api.DRAM_SEG, rows)
+        rows = np.column_stack([addresses, lengths, np.full_like(lengths, place.device)])
+        return api.nixlXferDList(place.segment(api), rows)
 
     def connect(self) -> None:
         """UCX dials now, while the peer is known to have its port, and never dials again."""

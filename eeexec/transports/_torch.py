@@ -8,7 +8,7 @@ import json
 import time
 import uuid
 from contextlib import nullcontext
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -22,6 +22,15 @@ from eeexec.transports._turns import PairTurns
 from eeplan.kv import Descriptors
 
 
+class _PairCard(NamedTuple):
+    """A pair meets at the sender's store, under the sender's `name`."""
+
+    device: str
+    host: str
+    port: int
+    name: str
+
+
 class Torch:
     min_piece: ClassVar[int | None] = None
     push: ClassVar[bool] = True
@@ -32,14 +41,15 @@ class Torch:
 
     def card(self) -> str:
         port = self._store.port if self._store is not None else 0
-        return json.dumps([self._setup.staging.device.type, self._setup.host, port, uuid.uuid4().hex])
+        return json.dumps(_PairCard(self._setup.staging.device.type, self._setup.host, port, uuid.uuid4().hex))
 
     def link(self, ours: str, theirs: str) -> "_Pair":
         setup = self._setup
-        if (device := json.loads(theirs)[0]) != setup.staging.device.type:
-            raise ExecError(f"torch.distributed cannot join a cache on {setup.staging.device} to one on {device}")
-        _, host, port, name = json.loads(ours if setup.sending else theirs)
-        return _Pair(setup, f"eeplan_kv_{name}", connect_store(host, port, setup.timeout))
+        peer = _PairCard(*json.loads(theirs))
+        if peer.device != setup.staging.device.type:
+            raise ExecError(f"torch.distributed cannot join a cache on {setup.staging.device} to one on {peer.device}")
+        sender = _PairCard(*json.loads(ours)) if setup.sending else peer
+        return _Pair(setup, f"eeplan_kv_{sender.name}", connect_store(sender.host, sender.port, setup.timeout))
 
     def close(self) -> None:
         del self._store, self._setup

@@ -55,6 +55,7 @@ class PairTurns:
         self._keys = keys
         keys.set(f"turn/{sending}", self._turn.name)
         theirs = self._hear(f"turn/{not sending}", deadline).decode()
+        # Two ends in one process may share a turn; the receiver then goes first.
         self._goes_first = (self._turn.name, sending) < (theirs, not sending)
 
     @contextmanager

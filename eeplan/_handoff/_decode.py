@@ -156,7 +156,7 @@ class Decode:
             return after, Orders(fetches=self.fetches, notices=self.notices)
         releases = []
         renewals = []
-        for name, lease in sorted(item for item in self.leases.items() if item[1].due <= now):
+        for name, lease in sorted((name, lease) for name, lease in self.leases.items() if lease.due <= now):
             if lease.claimants:
                 renewals.append(HoldNotice(name, lease.offer.senders))
                 after = after._with(lease._replace(due=_next_renewal(lease.offer, now)))

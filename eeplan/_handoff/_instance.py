@@ -75,7 +75,10 @@ class Instance(NamedTuple):
         by_group = {}
         for group, place in zip(self.model.groups, self.places, strict=True):
             table = blocks[place.table]
-            by_group[group.name] = table[-1 - place.scratch :][:1] if group.kind == "state" else table
+            if group.kind == "state":
+                own_and_scratch = table[-1 - place.scratch :]
+                table = own_and_scratch[:1]
+            by_group[group.name] = table
         return by_group
 
     def first_whole_blocks(self, tokens: range) -> dict[int, int]:

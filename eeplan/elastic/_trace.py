@@ -30,15 +30,28 @@ def _swap(old: p.Ledger, new: p.Ledger) -> str:
     return f"{verb} epoch {new.epoch} {list(new.world.ids)}"
 
 
-def describe(message: p.Event | p.Effect) -> str:
-    """An event or an effect in a few words."""
-    match message:
+def _event(event: p.Event) -> str:
+    match event:
         case p.Observed(ledger):
-            signed = [(sign.value, sorted(message.signed(sign))) for sign in p.Sign]
+            signed = [(sign.value, sorted(event.signed(sign))) for sign in p.Sign]
             return " ".join([f"sees {_ledger(ledger)}", *(f"{sign}={ids}" for sign, ids in signed if ids)])
         case p.Census(testimonies):
             heard = sorted({testimony.member for testimony in testimonies})
-            return f"sees no ledger, testimony={heard} ended={sorted(message.ended)}"
+            return f"sees no ledger, testimony={heard} ended={sorted(event.ended)}"
+        case p.Requested(resize):
+            return f"asked for {resize.after.size}"
+        case p.Stepped(vote):
+            return f"steps with vote {vote}"
+        case p.Decided(commit):
+            return "told to commit" if commit else "told to cancel"
+        case p.Lost(member):
+            return f"hears {member} is lost"
+    name = type(event).__name__
+    return _PHRASES.get(name, name.lower())
+
+
+def _effect(effect: p.Effect) -> str:
+    match effect:
         case p.Testimony(_, world, epoch):
             return f"testify to epoch {epoch} {list(world.ids) if world else []}"
         case p.Swap(None, new):
@@ -54,16 +67,12 @@ def describe(message: p.Event | p.Effect) -> str:
         case p.Notice(status, world, start, end):
             extra = [f"{name}={list(ids)}" for name, ids in (("start", start), ("end", end)) if ids]
             return " ".join([f"report {status.value} at {world.size}", *extra])
-        case p.Requested(resize):
-            return f"asked for {resize.after.size}"
-        case p.Stepped(vote):
-            return f"steps with vote {vote}"
-        case p.Decided(commit):
-            return "told to commit" if commit else "told to cancel"
-        case p.Lost(member):
-            return f"hears {member} is lost"
-    name = type(message).__name__
-    return _PHRASES.get(name, name.lower())
+    return type(effect).__name__.lower()
+
+
+def describe(message: p.Event | p.Effect) -> str:
+    """An event or an effect in a few words."""
+    return _event(message) if isinstance(message, p.Event) else _effect(message)
 
 
 @attrs.frozen

@@ -48,6 +48,11 @@ def version(epoch: int, *, decided: bool) -> int:
     return 2 * epoch + 1 if decided else 2 * epoch
 
 
+def has_superseded(resize: Resize, epoch: int) -> bool:
+    """Whether nobody needs the attempt `epoch` once `resize` is proposed. The world that still serves needs its own."""
+    return epoch < resize.epoch and epoch != resize.before.epoch
+
+
 @attrs.frozen(cache_hash=True)
 class Ledger:
     """The last committed world, and the attempt that is still undecided, if any."""

@@ -107,6 +107,15 @@ class MovePlan(Drawn):
         """Who sends how many experts to whom. Given `loads`, also each rank's load before and after."""
         return picture_of(self, loads)
 
+    def _slots_after(self, member: int) -> int | None:
+        """None for a member that leaves."""
+        return self.new.slots_per_rank if member in self.new_ranks else None
+
+    def _slots_before(self, member: int, *, in_place: bool) -> int:
+        """The fewest that `member` must bring. A joiner's one gives the shapes; in place, no slot can be added."""
+        serving = self.old.slots_per_rank if member < self.old.ranks else 1
+        return max(serving, self._slots_after(member) or 0) if in_place else serving
+
     def _headline(self) -> str:
         return (
             f"{self.old.ranks} -> {self.new.ranks} ranks, {self.crossing:.1%} of slots cross ranks; "

@@ -132,6 +132,7 @@ def _positive(name: str, value: Any, most: float) -> float:
 
 
 def _plainest_first(candidate: Candidate) -> tuple[int, ...]:
+    """The least context and pipeline parallelism, then expert parallelism before none, then the least tp."""
     layout = candidate.layout
     return layout.pcp, layout.pp, layout.dcp, candidate.ep == 1, layout.tp
 

@@ -69,7 +69,7 @@ class Routes(Value, Drawn):
     @property
     def _layer_count(self) -> int:
         """Draft layers are numbered after the model's own."""
-        return self.model.layers + self.model.draft_layers if self.draft else self.model.layers
+        return self.model._layer_count(draft=self.draft)
 
     def _shards(self, side: str, layout: Layout) -> dict[str, tuple[Shard, ...]]:
         if instance(side, layout, Layout).convention == "sglang" and layout.dcp > 1 and self.draft:

@@ -43,7 +43,7 @@ class RowTable(NamedTuple):
         return sum((count - 1) * stride for count, stride in zip(self.shape, self.strides, strict=True)) + self.size
 
     @property
-    def step(self) -> int:
+    def spacing(self) -> int:
         """What all the distances between rows are multiples of."""
         starts = self.starts
         return int(np.gcd.reduce(np.concatenate([starts[:, 0], starts[0]]) - starts[0, 0])) or self.size
@@ -51,7 +51,7 @@ class RowTable(NamedTuple):
     @property
     def width(self) -> int:
         """The longest unit of which all its bytes are whole ones, counted from `first`."""
-        return math.gcd(self.size, self.step, *self.strides)
+        return math.gcd(self.size, self.spacing, *self.strides)
 
     @property
     def is_in_order(self) -> bool:

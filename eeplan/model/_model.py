@@ -174,6 +174,9 @@ class Model:
         by_name = {group.name: group for group in self.groups}
         return by_name[one_of("group", name, by_name)]
 
+    def _layer_count(self, *, draft: bool) -> int:
+        return self.layers + self.draft_layers if draft else self.layers
+
     def with_draft(self, draft: "Model") -> "Model":
         """This model with `draft`'s layers as its draft layers, in groups named "draft_..." of their own."""
         instance("draft", draft, Model)

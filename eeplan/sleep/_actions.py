@@ -13,7 +13,7 @@ class Action:
     name: str = ""
 
 
-class Release(Action):
+class Releasing(Action):
     """Base of the actions after which the thing is no longer held."""
 
     __slots__ = ()
@@ -34,42 +34,42 @@ class Synchronize(Action):
 
 
 @attrs.frozen
-class Unregister(Release):
+class Unregister(Releasing):
     """Withdraw a transport's regions, whose addresses are about to lose their memory."""
 
     kind = "regions"
 
 
 @attrs.frozen
-class DropWorkspaces(Release):
+class DropWorkspaces(Releasing):
     """Free the buffers that a set of graphs works in. Capturing makes new ones."""
 
     kind = "workspaces"
 
 
 @attrs.frozen
-class DropGraphs(Release):
+class DropGraphs(Releasing):
     """Forget a set of graphs. They hold addresses and communicators."""
 
     kind = "graphs"
 
 
 @attrs.frozen
-class DestroyGroup(Release):
+class DestroyGroup(Releasing):
     """Free a group's communicator. Its handle stays valid."""
 
     kind = "groups"
 
 
 @attrs.frozen
-class SuspendGroup(Release):
+class SuspendGroup(Releasing):
     """Free a group's buffers, and keep its communicator."""
 
     kind = "groups"
 
 
 @attrs.frozen
-class ReleaseMemory(Release):
+class ReleaseMemory(Releasing):
     """Free the memory under a tag, first copying it to the host if `offload`."""
 
     kind = "memory"

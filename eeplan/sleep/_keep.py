@@ -46,6 +46,16 @@ class Keep:
                 raise PlanError(f"suspend names {name!r}, as does groups", "name it in one of them", field="suspend")
 
 
+def check_aliases(keep: Keep, anchor: str | None, identities: Mapping[str, object]) -> None:
+    """Refuse a group that has two names, unless a sleep leaves it alone under both."""
+    for name in (*keep.groups, *keep.suspend):
+        for other, identity in identities.items():
+            both_stay = name in keep.groups and other in (*keep.groups, anchor)
+            if identity == identities[name] and other != name and not both_stay:
+                cause = f"groups {name!r} and {other!r} are one object, which keep would treat in two ways"
+                raise PlanError(cause, "give it one name", field="keep")
+
+
 def why_not_through_sleep(keep: Keep, graph: str, destroyed: Collection[str], freed: Collection[str]) -> str:
     """Why `graph` cannot outlive those groups, and that memory and derived state. Empty if it can."""
     uses = dict(keep.graphs)

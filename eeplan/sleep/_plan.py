@@ -34,11 +34,15 @@ class SleepPlan(Shown):
                 f"index={index} names no action", f"use one below {len(self.actions)}, the plan's length", field="index"
             )
         # Peers went on to destroy their side of each group, so even a wake must first do the same.
-        rest = [a for a in self.actions[index:] if isinstance(a, do.Release) and a.kind != "memory"]
+        rest = [a for a in self.actions[index:] if isinstance(a, do.Releasing) and a.kind != "memory"]
         return attrs.evolve(_after(self._start, self.actions[:index]), unfinished=frozenset(rest))
 
     def records(self) -> list[Record]:
         return [{"action": type(action).__name__, **attrs.asdict(action)} for action in self.actions]
+
+    def _empties_cache_after(self, action: do.Action) -> bool:
+        """While the worker sleeps, what an action leaves in the allocator's cache goes back to the device."""
+        return self.after.asleep and action.kind in ("graphs", "groups", "memory")
 
     def _headline(self) -> str:
         headline = f"{len(self.actions)} actions, after which {self.after._headline()}"
@@ -52,7 +56,7 @@ def _after(worker: Worker, actions: Iterable[do.Action]) -> Worker:
     sends = worker.pending_sends
     weights_empty = worker.weights_empty
     for action in actions:
-        if isinstance(action, do.Release):
+        if isinstance(action, do.Releasing):
             released.add((action.kind, action.name))
         else:
             released.discard((action.kind, action.name))

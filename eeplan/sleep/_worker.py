@@ -6,7 +6,7 @@ import attrs
 
 from eeplan._values import instance, of_type, one_of, within
 from eeplan.errors import PlanError
-from eeplan.sleep._actions import Release
+from eeplan.sleep._actions import Releasing
 from eeplan.sleep._keep import Keep
 from eeplan.sleep._names import names, names_field
 from eeplan.views import Record, Shown
@@ -48,7 +48,7 @@ class Worker(Shown):
     asleep: bool = False
     resizing: bool = False
     released: frozenset[Thing] = frozenset()
-    unfinished: frozenset[Release] = frozenset()
+    unfinished: frozenset[Releasing] = frozenset()
     keep: Keep = attrs.field(default=Keep(), validator=of_type(Keep))
     lost: tuple[str, ...] = names_field(sort=True)
     weights_empty: bool = attrs.field(default=False, eq=False, validator=of_type(bool))
@@ -64,7 +64,7 @@ class Worker(Shown):
         for thing in instance("released", self.released, frozenset):
             one_of("released", thing, things)
         for action in instance("unfinished", self.unfinished, frozenset):
-            instance("unfinished", action, Release)
+            instance("unfinished", action, Releasing)
         for name in self.lost:
             one_of("lost", name, self.groups)
         self._check_keep()

@@ -4,7 +4,7 @@ from typing import Any
 
 import attrs
 
-from eeplan._values import MAX_RANKS, instance, whole
+from eeplan._values import MAX_RANKS, ceil_div, instance, whole
 from eeplan.errors import PlanError
 from eeplan.step._devices import DEVICES, Device, as_device
 from eeplan.step._fields import MAX_TOKENS, ConfigBase, derived, flag, number, text, texts, wholes
@@ -12,7 +12,7 @@ from eeplan.step._moe_comm import Choices, buffered_kernel, plan_choices
 
 
 def round_up(tokens: int, multiple: int) -> int:
-    return -(-tokens // multiple) * multiple
+    return ceil_div(tokens, multiple) * multiple
 
 
 def _graph_sizes(sizes: Any) -> tuple[int, ...]:

@@ -1,13 +1,12 @@
 """A model as it is published: its whole config, and how sure we are that it is the right one."""
 
 import json
-import reprlib
 from collections.abc import Mapping
 from typing import Any
 
 import attrs
 
-from eeplan._values import instance, one_of, within
+from eeplan._values import brief, instance, one_of, within
 from eeplan.errors import PlanError
 from eeplan.model import Model
 from eeplan.weights import _names, _network, _quantization
@@ -46,7 +45,7 @@ class Checkpoint:
         """Take a parsed `config.json`. If only a well-known `name` says that it is quantised, the name is believed."""
         if not isinstance(config, Mapping):
             raise PlanError(
-                f"config={reprlib.repr(config)} is not a parsed config.json",
+                f"config={brief(config)} is not a parsed config.json",
                 "pass json.load(file) or config.to_dict(), or give the path to eeexec.find_checkpoint",
                 field="config",
             )
@@ -84,8 +83,9 @@ class Checkpoint:
         if precision:
             guess += f", in {precision}"
         # What is published in fp8 or mxfp4 is described better by its config than by the word.
-        if precision == (_quantization.settings(KNOWN[known]) or {}).get("quant_method"):
-            precision = "" if "expert_dtype" not in KNOWN[known] else precision
+        published = (_quantization.settings(KNOWN[known]) or {}).get("quant_method")
+        if precision == published and "expert_dtype" not in KNOWN[known]:
+            precision = ""
         return attrs.evolve(cls.preset(known), name=SHAPES[known], precision=precision, guess=guess)
 
     @property

@@ -23,16 +23,17 @@ class Format(NamedTuple):
 
 def grouped(bits: int, group: int, zero_point: bool = False) -> Format:
     """Integers with a 16-bit scale for each `group` inputs of a channel, or for the whole channel if it is 0."""
-    return Format(bits, 2 + (bits / 8 if zero_point else 0), 1, group)
+    zero_point_bytes = bits / 8 if zero_point else 0
+    return Format(bits, scale_bytes=2 + zero_point_bytes, block_rows=1, block_columns=group)
 
 
-FP8 = Format(8, 4)
-FP8_BLOCKS = Format(8, 4, 128, 128)
-INT8 = Format(8, 4, 1)
+FP8 = Format(8, scale_bytes=4)
+FP8_BLOCKS = Format(8, scale_bytes=4, block_rows=128, block_columns=128)
+INT8 = Format(8, scale_bytes=4, block_rows=1)
 INT4 = grouped(4, 128, zero_point=True)
-MXFP8 = Format(8, 1, 1, 32)
-MXFP4 = Format(4, 1, 1, 32)
-NVFP4 = Format(4, 1, 1, 16)
+MXFP8 = Format(8, scale_bytes=1, block_rows=1, block_columns=32)
+MXFP4 = Format(4, scale_bytes=1, block_rows=1, block_columns=32)
+NVFP4 = Format(4, scale_bytes=1, block_rows=1, block_columns=16)
 
 
 class Precision(NamedTuple):
@@ -50,7 +51,7 @@ PRECISIONS = {
     "int8": Precision(INT8, INT8),
     "w8a8": Precision(INT8, INT8),
     "w8a16": Precision(INT8, INT8),
-    "w4a8": Precision(Format(4, 4, 1), INT8),
+    "w4a8": Precision(Format(4, scale_bytes=4, block_rows=1), INT8),
     "w4afp8": Precision(grouped(4, 128), FP8_BLOCKS),
     "w4a4": Precision(MXFP4, MXFP8),
     "w4a16": Precision(INT4, None),

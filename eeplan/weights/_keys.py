@@ -1,10 +1,9 @@
 """Reads sizes from a config, and asks for the checkpoint's size wherever it would have to guess one."""
 
-import reprlib
 from collections.abc import Mapping
 from typing import Any
 
-from eeplan._values import items, whole
+from eeplan._values import brief, items, whole
 from eeplan.errors import PlanError
 from eeplan.model._model import MAX_LAYERS
 
@@ -60,7 +59,7 @@ class ConfigKeys:
             raise unknown_size(f"the config's {name} does not describe layer {layer}")
         entry = entries[layer]
         if not isinstance(entry, str | int) or entry not in meanings:
-            raise unknown_size(f"the weights of a layer whose {name} is {reprlib.repr(entry)} cannot be counted")
+            raise unknown_size(f"the weights of a layer whose {name} is {brief(entry)} cannot be counted")
         return meanings[entry]
 
     def section(self, name: str, defaults: Mapping[str, Any] | None = None) -> "ConfigKeys":

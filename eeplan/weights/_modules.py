@@ -2,10 +2,10 @@
 
 import fnmatch
 import re
-import reprlib
 from collections.abc import Iterable, Iterator
 from typing import Generic, TypeVar
 
+from eeplan._values import brief
 from eeplan.weights._keys import unknown_size
 
 T = TypeVar("T")
@@ -17,11 +17,11 @@ _SLOW_REGEX = re.compile(r"\)[*+{]|([*+{].*){6}")
 
 def _regex(text: str) -> re.Pattern[str]:
     if len(text) > 1000 or _SLOW_REGEX.search(text):
-        raise unknown_size(f"the quantisation config's pattern {reprlib.repr(text)} could take too long to match")
+        raise unknown_size(f"the quantisation config's pattern {brief(text)} could take too long to match")
     try:
         return re.compile(text)
     except re.error:
-        raise unknown_size(f"the quantisation config's pattern {reprlib.repr(text)} is not valid") from None
+        raise unknown_size(f"the quantisation config's pattern {brief(text)} is not valid") from None
 
 
 def _paths(module: str) -> Iterator[str]:

@@ -1,9 +1,9 @@
 """All the tensors that a config describes."""
 
-import reprlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from eeplan._values import brief
 from eeplan.errors import PlanError
 from eeplan.model import Model
 from eeplan.weights._families import FAMILIES, Family
@@ -42,12 +42,12 @@ def _family(name: object) -> Family:
     if not isinstance(name, str):
         raise unknown_size("the config has no model_type, so its weights cannot be counted")
     if name not in FAMILIES:
-        raise unknown_size(f"eeplan cannot count the weights of model_type {reprlib.repr(name)}")
+        raise unknown_size(f"eeplan cannot count the weights of model_type {brief(name)}")
     return FAMILIES[name]
 
 
 def _network(
-    layers: list[tuple[Tensor, ...]], draft: tuple[Tensor, ...], vocabulary: int, hidden: int, tied: bool, tower: int
+    layers: list[tuple[Tensor, ...]], draft: tuple[Tensor, ...], *, vocabulary: int, hidden: int, tied: bool, tower: int
 ) -> Network:
     return Network(
         layers=tuple(layers),
@@ -69,7 +69,8 @@ def count(config: Mapping[str, Any]) -> Network:
         name = wrapper.text if inner in (name, wrapper.text_alias) else inner
     family = _family(name)
     keys = ConfigKeys({**family.defaults, **text})
-    for key in family.unsupported if family.varies_by_layer else (*family.unsupported, "per_layer_config"):
+    unsupported = family.unsupported if family.varies_by_layer else (*family.unsupported, "per_layer_config")
+    for key in unsupported:
         if keys.get(key):
             raise unknown_size(f"eeplan cannot count the weights of a {name} config with {key}")
 
@@ -90,7 +91,7 @@ def count(config: Mapping[str, Any]) -> Network:
         tower = wrapper.tower(ConfigKeys(config), keys.hidden)
     if wrapper and wrapper.tied is not None:
         tied = bool(config.get("tie_word_embeddings", wrapper.tied))
-    return _network(layers, draft, keys.size("vocab_size"), keys.hidden, tied, tower)
+    return _network(layers, draft, vocabulary=keys.size("vocab_size"), hidden=keys.hidden, tied=tied, tower=tower)
 
 
 def sketch(config: Mapping[str, Any], model: Model) -> Network:
@@ -106,6 +107,7 @@ def sketch(config: Mapping[str, Any], model: Model) -> Network:
         raise PlanError("the config has no hidden_size", "pass the model's whole config.json", field="config")
     queries = model.query_heads * size(0, "v_head_dim", "head_dim") or hidden
     width = size(4 * hidden, "intermediate_size", "ffn_hidden_size", "ffn_dim", "n_inner")
+    # Queries and outputs, and keys and values that are a quarter of their size.
     layer = [column_parallel("self_attn", 5 * queries // 2, hidden)]
     if model.experts:
         width = size(width, "moe_intermediate_size", "expert_ffn_hidden_size")
@@ -116,4 +118,5 @@ def sketch(config: Mapping[str, Any], model: Model) -> Network:
     else:
         layer.append(Tensor("mlp", hidden, 3 * width, "mlp", "columns"))
     tied = bool(text.get("tie_word_embeddings"))
-    return _network([tuple(layer)] * model.layers, tuple(layer), size(1, "vocab_size"), hidden, tied, 0)
+    layers = [tuple(layer)] * model.layers
+    return _network(layers, tuple(layer), vocabulary=size(1, "vocab_size"), hidden=hidden, tied=tied, tower=0)

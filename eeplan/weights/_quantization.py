@@ -1,10 +1,10 @@
 """Reads a `quantization_config` into a scheme: which format each module is stored in."""
 
 import re
-import reprlib
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from eeplan._values import brief
 from eeplan.weights._formats import FP8, FP8_BLOCKS, INT8, MXFP4, MXFP8, NVFP4, Format, grouped
 from eeplan.weights._keys import ConfigKeys, UnknownSize, unknown_size
 from eeplan.weights._modules import Modules
@@ -49,7 +49,7 @@ class Scheme(NamedTuple):
 
 
 def _unknown(what: str, value: object) -> UnknownSize:
-    return unknown_size(f"eeplan does not know the size of weights quantised with {what} {reprlib.repr(value)}")
+    return unknown_size(f"eeplan does not know the size of weights quantised with {what} {brief(value)}")
 
 
 def _names(keys: ConfigKeys, name: str) -> list[str]:
@@ -64,7 +64,7 @@ def _blocks(keys: ConfigKeys, name: str) -> Format:
     if len(sizes) != 2 or 0 in sizes:
         raise _unknown(name, sizes)
     block_rows, block_columns = sizes
-    return MXFP8 if sizes == [1, 32] else Format(8, 4, block_rows, block_columns)
+    return MXFP8 if sizes == [1, 32] else FP8._replace(block_rows=block_rows, block_columns=block_columns)
 
 
 def _fp8(keys: ConfigKeys) -> Scheme:
@@ -77,7 +77,8 @@ def _fp8(keys: ConfigKeys) -> Scheme:
 
 def _integers(keys: ConfigKeys) -> Scheme:
     """AWQ, GPTQ and AutoRound. GPTQ's `dynamic` leaves out the modules whose pattern starts with "-:"."""
-    linear = grouped(keys.size("bits", "w_bit"), max(0, keys.size("group_size", "q_group_size", low=-1)), True)
+    group = max(0, keys.size("group_size", "q_group_size", low=-1))  # -1 is a whole channel.
+    linear = grouped(keys.size("bits", "w_bit"), group, zero_point=True)
     patterns = list(keys.section("dynamic").values)
     if keys.get("extra_config") or not all(pattern.startswith("-:") for pattern in patterns):
         raise unknown_size("the quantisation config gives some modules settings of their own")
@@ -90,7 +91,7 @@ def _group_format(weights: ConfigKeys) -> Format:
     if weights.get("block_structure"):
         return _blocks(weights, "block_structure")._replace(bits=bits)
     if weights.get("type") == "float" and group:
-        return Format(bits, 1, 1, group)
+        return Format(bits, scale_bytes=1, block_rows=1, block_columns=group)
     return grouped(bits, group, zero_point=weights.get("symmetric") is False)
 
 
@@ -138,7 +139,8 @@ def _quark(keys: ConfigKeys) -> Scheme:
 def _bitsandbytes(keys: ConfigKeys) -> Scheme:
     linear = INT8
     if keys.flag("load_in_4bit"):
-        linear = Format(4, 1 if keys.flag("bnb_4bit_use_double_quant") else 4, 1, 64)
+        scale_bytes = 1 if keys.flag("bnb_4bit_use_double_quant") else 4
+        linear = Format(4, scale_bytes, block_rows=1, block_columns=64)
     return Scheme(linear, linear)
 
 
@@ -154,8 +156,8 @@ def _modelslim(keys: ConfigKeys) -> Scheme:
             raise _unknown("the type", kind)
         bits = int(found[1])
         if "MXFP" in str(kind):
-            return Format(bits, 1, 1, 32)
-        return INT8 if bits == 8 else Format(4, 4, 1, group)
+            return MXFP8._replace(bits=bits)
+        return INT8 if bits == 8 else Format(4, scale_bytes=4, block_rows=1, block_columns=group)
 
     weights = {name.removesuffix(".weight"): kind for name, kind in keys.values.items() if name.endswith(".weight")}
     if not weights:

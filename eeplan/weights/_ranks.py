@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import attrs
 
-from eeplan._values import MAX_RANKS, instance, whole
+from eeplan._values import MAX_RANKS, ceil_div, instance, whole
 from eeplan.errors import PlanError
 from eeplan.layout import Layout
 from eeplan.model import Model
@@ -84,7 +84,8 @@ def _piece_bytes(weight: Weight, cut: Cuts, form: Format) -> int:
     if tensor.role != "routed":
         return form.nbytes(rows, columns)
     if form == MXFP4:
-        rows, columns = (math.ceil(size / form.block_columns) * form.block_columns for size in (rows, columns))
+        rows = ceil_div(rows, form.block_columns) * form.block_columns
+        columns = ceil_div(columns, form.block_columns) * form.block_columns
     return math.ceil((tensor.experts + cut.redundant) / cut.ep) * form.nbytes(rows, columns)
 
 
@@ -185,9 +186,8 @@ def least_rank_bytes(
     ranks = instance("layout", layout, Layout).tp * layout.pcp
     if weights.model.experts or layout.convention == "sglang":
         ranks *= whole("dp", dp, 1, MAX_RANKS)
-    stages = [
-        sum(least(weight) for layer in stage for weight in layer) for stage in _stage_layers(weights, layout, False)
-    ]
+    stage_layers = _stage_layers(weights, layout, draft=False)
+    stages = [sum(least(weight) for layer in layers for weight in layer) for layers in stage_layers]
     if weights.sketch:  # Which stage is the fullest is not known.
         return math.floor(min(stages) * weights.scale / ranks)
     return math.floor(max(stages) * min(weights.scale, 1) / ranks)

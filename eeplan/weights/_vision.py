@@ -112,9 +112,8 @@ def _kimi(keys: ConfigKeys, text: int) -> int:
     vision = keys.section("vision_config")
     hidden = vision.size("hidden_size", "vt_hidden_size")
     block = _block(hidden, vision.size("intermediate_size", "vt_intermediate_size"))
-    positions = vision.size("pos_emb_height", "init_pos_emb_height") * vision.size(
-        "pos_emb_width", "init_pos_emb_width"
-    )
+    height = vision.size("pos_emb_height", "init_pos_emb_height")
+    positions = height * vision.size("pos_emb_width", "init_pos_emb_width")
     merged = hidden * math.prod(vision.numbers("merge_kernel_size") or (2, 2))
     ends = (3 * vision.size("patch_size") ** 2 + positions) * hidden + _linear(merged, merged) + _linear(merged, text)
     return vision.size("num_hidden_layers", "vt_num_hidden_layers") * block + ends

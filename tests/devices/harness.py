@@ -4,12 +4,11 @@ import importlib
 import json
 import os
 import signal
-import threading
 import time
-from concurrent.futures import Future
 
 import pytest
 
+from eeexec import _threads
 from tests.devices import simulator
 from tests.transports import isolated
 
@@ -76,16 +75,7 @@ class Rank:
 
 
 def in_thread(call):
-    outcome = Future()
-
-    def run():
-        try:
-            outcome.set_result(call())
-        except Exception as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return outcome
+    return _threads.in_thread(call, "test")
 
 
 def eventually(condition, otherwise):

@@ -48,7 +48,7 @@ def test_a_check_that_misses_its_deadline_is_an_error_with_a_cure(monkeypatch, c
 def test_wrong_bytes_fail_the_check(monkeypatch):
     monkeypatch.setattr(Cache, "unpack", lambda cache, leg, buffer: None)
     with pytest.raises(ExecError, match="bytes that arrived are wrong"):
-        _device_checks.pack(_device_checks.Seat(0, 1, "cpu", "", ("", 0), timeout=1, blocks=1))
+        _device_checks.pack(_device_checks.CheckRank(0, 1, "cpu", "", ("", 0), timeout=1, blocks=1))
 
 
 def test_one_device_runs_what_it_can(monkeypatch):

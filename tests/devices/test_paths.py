@@ -22,7 +22,7 @@ from tests.sleep.worker import Worker, cycle_every_way
 
 @simulated(2, may_die=[1])
 def test_the_doctors_checks(me):
-    seat = checks.Seat(me.rank, 2, me.device, "127.0.0.1", (me.local.host, me.local.port), LONG, blocks=1)
+    seat = checks.CheckRank(me.rank, 2, me.device, "127.0.0.1", (me.local.host, me.local.port), LONG, blocks=1)
     assert "every byte is right" in checks.pack(seat)
     assert "every byte is right" in checks.transfer("torch", seat)
     assert "DP sync" in checks.sync(seat)

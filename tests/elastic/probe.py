@@ -89,6 +89,6 @@ def serve(settings, member):
 def check(traffic, fixed):
     """No request is lost, every token is the fixed run's, and every rank held the right experts throughout."""
     requests = traffic.finish()
-    assert agreement(requests, fixed)[0] == len(requests)
+    assert agreement(requests, fixed).same_requests == len(requests)
     assert set(traffic.cluster.reported("intact")) == {True}
     assert traffic.cluster.reported("stopped") == []

@@ -121,7 +121,7 @@ def test_the_keys_stay_level_through_81_resizes():
 def test_the_ledger_keeps_the_text_of_the_first_release():
     """A compare-and-set compares text, so a cluster that is upgraded rank by rank depends on it."""
     store = serve_store()
-    stored.found(store, World.of(1, experts=4, slots_per_rank=4))
+    stored.write_first_ledger(store, World.of(1, experts=4, slots_per_rank=4))
     world = {"members": [{"id": 0, "host": HOST, "local_rank": 0}], "experts": 4, "slots_per_rank": 4, "tp": 1}
     world |= {"address": HOST, "ports": [], "warm_in_pause": False, "spare": None, "epoch": 0, "lost": []}
     ledger = {"world": world, "epoch": 0, "next_id": 1, "pending": None, "reason": ""}

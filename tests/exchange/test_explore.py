@@ -53,7 +53,7 @@ def rewriting(rewrite):
 
 
 def no_deadlines(effect):
-    return None if isinstance(effect, p.Arm) and effect.timer.clock is p.Clock.DEADLINE else effect
+    return None if isinstance(effect, p.SetTimer) and effect.timer.clock is p.Clock.DEADLINE else effect
 
 
 def no_quarantine(effect):
@@ -72,7 +72,7 @@ def stops_go_unsaid(effect):
 
 
 def no_release(effect):
-    return None if isinstance(effect, p.Release) else effect
+    return None if isinstance(effect, p.EndQuarantine) else effect
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from eeplan import CacheGroup, Layout, Model, Part, PlanError, kv
 from eeplan._frozen_map import EMPTY
 from eeplan.kv._holding import Holding
 from eeplan.kv.exchange._requests import Coverage, assign, unread_senders, written_blocks
-from eeplan.kv.exchange._terms import Mode, Profile, Terms
+from eeplan.kv.exchange._terms import CopyMode, Profile, Terms
 from eeplan.testing import requests
 
 MODEL = Model(4, [CacheGroup("kv", range(4), 4, [Part("key", 128), Part("value", 128)])])
@@ -49,7 +49,7 @@ def test_packs_fit_the_smaller_side(min_piece, slots):
 
 def test_a_two_sided_transport_is_always_staged_whatever_the_peer_says():
     terms = Terms(attrs.evolve(PROFILE, min_piece=None), PROFILE)
-    assert (terms.mode, Terms(PROFILE, PROFILE).mode) == (Mode.TWO_SIDED, Mode.READ)
+    assert (terms.mode, Terms(PROFILE, PROFILE).mode) == (CopyMode.TWO_SIDED, CopyMode.READ)
     assert not any(step.in_place for step in terms.steps(LEGS, "").steps)
 
 

@@ -141,7 +141,7 @@ def test_a_group_that_has_lost_a_rank_goes_on_and_shows_no_row_of_an_earlier_ste
 
     def collect(peers, collective, device_timeout):
         collectives.append(collective)
-        for slot in sync._slots[: peers.size()]:
+        for slot in sync._each_row[: peers.size()]:
             slot.copy_(sync._row)
 
     whole, narrowed = (dist.ProcessGroup(dist.HashStore(), 0, size) for size in (3, 2))
@@ -259,7 +259,7 @@ def with_twin_buffers(me):
         sync = DPSync(config)
 
     def noting(target, source, **options):
-        if target.untyped_storage().data_ptr() == sync._host.data_ptr():
+        if target.untyped_storage().data_ptr() == sync._host_cells.data_ptr():
             copies.append(source.data_ptr())
         return copy(target, source, **options)
 

@@ -15,7 +15,7 @@ import torch
 
 from eeexec import PeerError
 from eeexec.kv import Cache, Receiver, Sender
-from eeexec.kv._engine import Engine
+from eeexec.kv._generation import Generation
 from eeexec.transports import TRANSPORTS
 from eeplan import CacheGroup, Layout, Model, Part, kv
 from property_tests import kv_oracle
@@ -177,8 +177,8 @@ class Peer:
 
 def before_stages(hook):
     """Call `hook(step)` before this process packs or unpacks."""
-    stage = Engine.stage
-    Engine.stage = lambda engine, effect: (hook(effect.step), stage(engine, effect))
+    stage = Generation.stage
+    Generation.stage = lambda generation, effect: (hook(effect.step), stage(generation, effect))
 
 
 def routes_of(prefill=1, decode=1, model=GQA):

@@ -13,7 +13,7 @@ import pytest
 
 from eeexec import PeerError
 from eeexec.kv import Cache, Receiver, Sender, Stats
-from eeexec.kv._engine import Engine
+from eeexec.kv._generation import Generation
 from eeplan import CacheGroup, Layout, Model, PlanError, kv
 from tests.transports.harness import (
     GQA,
@@ -291,7 +291,7 @@ def test_a_peer_of_another_model_can_decline(pair):
 def test_unregister_names_the_ranks_whose_copies_are_stuck(pair, monkeypatch):
     sender, receiver, request = pair
     entered, go_on = threading.Event(), threading.Event()
-    move = Engine.move
+    move = Generation.move
 
     def stuck_on_decode(engine, effect):
         if not engine._sending:
@@ -299,7 +299,7 @@ def test_unregister_names_the_ranks_whose_copies_are_stuck(pair, monkeypatch):
             go_on.wait(LONG)
         move(engine, effect)
 
-    monkeypatch.setattr(Engine, "move", stuck_on_decode)
+    monkeypatch.setattr(Generation, "move", stuck_on_decode)
     sender.hold("a")
     receiver.fetch("a", request.bind(), [sender.address])
     assert entered.wait(LONG)

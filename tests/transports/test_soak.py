@@ -3,7 +3,7 @@
 import pytest
 
 from eeexec import PeerError
-from eeexec.kv._engine import Engine
+from eeexec.kv._generation import Generation
 from eeexec.transports import TRANSPORTS
 from tests.transports import isolated
 from tests.transports.soak import FAULTS, soak
@@ -18,8 +18,8 @@ def test_every_byte_is_right_through_kills_freezes_sleeps_and_cancels(transport)
 
 
 def _soak_without_unpacking(me):
-    stage = Engine.stage
-    Engine.stage = lambda engine, effect: effect.pack.number == 3 or stage(engine, effect)
+    stage = Generation.stage
+    Generation.stage = lambda generation, effect: effect.pack.number == 3 or stage(generation, effect)
     soak(me, "torch", 1, 1)
 
 

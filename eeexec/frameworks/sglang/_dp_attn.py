@@ -30,14 +30,14 @@ def _sync(**settings: Any) -> DPSync:
     return DPSync(step.SyncConfig(**settings), timeout=None)  # the deadline is that of SGLang's group
 
 
-def _group_settings(host: Host, parallel: Any, tp_group: Any, dp: int | None, in_turn: bool) -> dict[str, Any]:
-    """Who syncs, and on which device. `in_turn`: scheduling does not overlap the pass."""
+def _group_settings(host: Host, parallel: Any, tp_group: Any, dp: int | None, no_overlap: bool) -> dict[str, Any]:
+    """Who syncs, and on which device. `no_overlap`: scheduling does not overlap the pass."""
     attn = host.attn
     if attn.world_dp_gather_enabled():
         settings = world_settings(host)
     else:
         settings = {"dp": dp or parallel.num_dp_ranks}
-        if in_turn or attn.envs.SGLANG_NCCL_ALL_GATHER_IN_OVERLAP_SCHEDULER_SYNC_BATCH.get():
+        if no_overlap or attn.envs.SGLANG_NCCL_ALL_GATHER_IN_OVERLAP_SCHEDULER_SYNC_BATCH.get():
             settings.update(prefer_device=True, device=torch.device(tp_group.device).type)
     if host.since_1_0:
         settings["pp"] = parallel.pp_size
@@ -66,6 +66,19 @@ def _exchange(host: Host, sync: DPSync, row: Row, tp_group: Any, runner: Any) ->
 
 def _listed(counts: tuple[int, ...] | None) -> list[int] | None:
     return None if counts is None else list(counts)
+
+
+def _batches(own: Any, row: Row, action: step.Action, get_idle_batch: Callable[[], Any]) -> tuple[Any, Any]:
+    """The batch for the scheduler, and the one that the model runs: the same, or an idle one inside it."""
+    batch = own
+    if own is not None:
+        own.is_extend_in_batch = bool(row[EXTEND])
+    elif action.do is Do.IDLE:
+        batch = get_idle_batch()
+    if action.do is Do.INNER_IDLE:
+        batch.inner_idle_batch = get_idle_batch()
+        return batch, batch.inner_idle_batch
+    return batch, batch
 
 
 def _tell_runner(host: Host, batch: Any, decision: step.Decision, action: step.Action, complete: bool) -> None:
@@ -154,12 +167,12 @@ def _supplying_overlap(prepare: Callable[..., Any]) -> Callable[..., Any]:
             return prepare(*args, **kwargs)
         try:
             schedule = host.attn.get_schedule()
-            in_turn = schedule.disable_overlap_schedule and not schedule.runs_ahead_of_forwards
+            no_overlap = schedule.disable_overlap_schedule and not schedule.runs_ahead_of_forwards
         except AttributeError as error:
             raise unknown("sglang", str(error)) from error
         if len(args) <= _OVERLAP_ARGUMENT:
-            return prepare(*args, disable_overlap_schedule=in_turn, **kwargs)
-        return prepare(*args[:_OVERLAP_ARGUMENT], in_turn, *args[_OVERLAP_ARGUMENT:], **kwargs)
+            return prepare(*args, disable_overlap_schedule=no_overlap, **kwargs)
+        return prepare(*args[:_OVERLAP_ARGUMENT], no_overlap, *args[_OVERLAP_ARGUMENT:], **kwargs)
 
     return call
 
@@ -196,7 +209,6 @@ def prepare_mlp_sync_batch_raw(
         raise unknown("sglang", f"prepare_mlp_sync_batch_raw was given {', '.join(others)}")
     host = find_host()
     attn = host.attn
-    batch = local_batch
     try:
         parallel = attn.get_parallel()
         tp_group = tp_group or parallel.tp_group
@@ -216,21 +228,14 @@ def prepare_mlp_sync_batch_raw(
         synced = config.carrier is not None
         complete = synced or config.dp == 1
         state = process_state(host, shutdown_vote, drain_column, step_counter, full_gc_vote)
-        row = row_of(host, config, batch, model_runner, state)
+        row = row_of(host, config, local_batch, model_runner, state)
 
         start = time.perf_counter()
         decision = _exchange(host, sync, row, tp_group, model_runner)
         wait = time.perf_counter() - start
         action = action_of(config, decision, row, bool(require_mlp_tp_gather))
 
-        if batch is not None:
-            batch.is_extend_in_batch = bool(row[EXTEND])
-        elif action.do is Do.IDLE:
-            batch = get_idle_batch()
-        running = batch
-        if action.do is Do.INNER_IDLE:
-            running = get_idle_batch()
-            batch.inner_idle_batch = running
+        batch, running = _batches(local_batch, row, action, get_idle_batch)
         if running is not None:
             _tell_runner(host, running, decision, action, complete)
             if draft_require_mlp_tp_gather is not None:

@@ -111,7 +111,11 @@ def _replayable(host: Host, graphs: Any, mode: Mode, batch: Any, tokens: int) ->
         backend_vote = graphs._backend_vote_prefill_cuda_graph
         if backend_vote is not None and not backend_vote(batch):
             return False
+    return bool(graphs.can_replay_locally(**_replay_arguments(host, graphs, mode, batch, tokens)))
 
+
+def _replay_arguments(host: Host, graphs: Any, mode: Mode, batch: Any, tokens: int) -> dict[str, Any]:
+    extends = mode in PREFILLS
     asked = replay_facts(graphs.__class__)
     facts = {
         "batch_size": batch.batch_size(),
@@ -135,4 +139,4 @@ def _replayable(host: Host, graphs: Any, mode: Mode, batch: Any, tokens: int) ->
         facts["batch_max_context_len"] = int(lens.max()) if bounded and lens is not None and len(lens) else None
     if "has_bidir_blocks" in asked:
         facts["has_bidir_blocks"] = extends and host.attn._has_bidir_prefill_reqs(batch)
-    return bool(graphs.can_replay_locally(**facts))
+    return facts

@@ -45,14 +45,14 @@ class _Layer(NamedTuple):
     shapes: tuple[_Shape, ...]
 
 
-def _group(axis: str) -> Any:
-    return need("vllm", f"vllm.distributed.parallel_state:get_{axis}_group")()
+def _process_group(axis: str) -> Any:
+    return need("vllm", f"vllm.distributed.parallel_state:get_{axis}_process_group")()
 
 
 def gather(value: Any, *axes: str) -> list[Any]:
     """Every rank's `value` along vLLM's process groups, innermost axis first."""
     values = [value]
-    for group in map(_group, axes):
+    for group in map(_process_group, axes):
         if group.world_size > 1:
             lists: list[Any] = [None] * group.world_size
             dist.all_gather_object(lists, values, group=group.cpu_group)
@@ -62,7 +62,7 @@ def gather(value: Any, *axes: str) -> list[Any]:
 
 def _rank() -> int:
     rank = 0
-    for axis in map(_group, ("pp", "pcp", "tp")):
+    for axis in map(_process_group, ("pp", "pcp", "tp")):
         rank = rank * axis.world_size + axis.rank_in_group
     return rank
 
@@ -88,8 +88,15 @@ def _shape(cache: LayerCache, cells: Cells) -> _Shape:
 
 
 def _cache_group(name: str, layers: list[int], shape: _Shape) -> CacheGroup:
-    options: dict[str, Any] = {"kind": shape.kind, "window": shape.window, "tokens_per_cell": shape.tokens_per_cell}
-    return CacheGroup(name, layers, shape.heads, shape.parts, **options)
+    return CacheGroup(
+        name,
+        layers,
+        shape.heads,
+        shape.parts,
+        kind=shape.kind,
+        window=shape.window,
+        tokens_per_cell=shape.tokens_per_cell,
+    )
 
 
 def _reads_anothers_cache(config: Any, name: str) -> bool:
@@ -100,7 +107,7 @@ def _deals_in_rank_order(parallel: Any) -> bool:
     """Whether a dcp group that spans pcp and tp counts pcp outermost, as since vLLM 0.35. Before, it counted tp."""
     if not 1 < parallel.prefill_context_parallel_size < parallel.decode_context_parallel_size:
         return False
-    ranks = list(_group("dcp").ranks)
+    ranks = list(_process_group("dcp").ranks)
     return ranks == sorted(ranks)
 
 
@@ -152,7 +159,8 @@ def translate(config: Any, cache_config: Any, tensors: dict[str, Any], *, draft:
             cache = layer_cache(config, table, group, name)
             by_shape = {_shape(cache, cells): cells.views for cells in _cells(config, cache, tensors.get(name))}
             views[name] = by_shape
-            mine.append(_Layer(is_draft(config, name), tuple(map(int, re.findall(r"\d+", name))), name, (*by_shape,)))
+            numbers = tuple(map(int, re.findall(r"\d+", name)))
+            mine.append(_Layer(is_draft(config, name), numbers, name, tuple(by_shape)))
     _check_own_memory(views)
     stages = gather(sorted(mine), "pp")
     layers = list(itertools.chain(*stages))
@@ -162,7 +170,7 @@ def translate(config: Any, cache_config: Any, tensors: dict[str, Any], *, draft:
         for shape in layer.shapes:
             members.setdefault(shape, []).append(number)
     names = {shape: f"{shape.kind} {number}" for number, shape in enumerate(members)}
-    groups = [_cache_group(names[shape], numbers, shape) for shape, numbers in members.items()]
+    groups = [_cache_group(names[shape], its_layers, shape) for shape, its_layers in members.items()]
     model = Model(len(layers), groups, name=config.model_config.served_model_name)
     block_sizes = {name: shape.block_size for shape, name in names.items()}
     layout = _layout(config.parallel_config, block_sizes, tuple(map(len, stages)))

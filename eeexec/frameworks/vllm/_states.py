@@ -20,28 +20,33 @@ class _Projection(NamedTuple):
     head_size: int
 
 
+class _StateShape(NamedTuple):
+    projections: tuple[_Projection, ...]  # in the order of the convolution's channels
+    temporal: str | None  # the projection whose heads the temporal state has; None if there is no such state
+
+
 _DELTA_ATTENTION = {
     "KimiGatedDeltaNetAttention", "KimiK3DeltaAttention", "Glm5NextLinearAttention", "BailingMoeV3KimiDeltaAttention",
 }  # fmt: skip
 
 
-def _projections(module: Any) -> tuple[tuple[_Projection, ...], str | None] | None:
-    """A layer's projections in the order of its channels, and the one whose heads its temporal state has, if any."""
+def _state_shape(module: Any) -> _StateShape | None:
+    """None for a layer of an unknown kind."""
     classes = {each.__name__ for each in type(module).__mro__}
     if "MambaMixer2" in classes:
         groups = module.norm.n_groups  # The layer's own count includes replicas.
         size = module.ssm_state_size
         x = _Projection("x", module.num_heads, module.head_dim)
-        return (x, _Projection("B", groups, size), _Projection("C", groups, size)), "x"
+        return _StateShape((x, _Projection("B", groups, size), _Projection("C", groups, size)), temporal="x")
     if "QwenGatedDeltaNetAttention" in classes:
-        query, key = (_Projection(name, module.num_k_heads, module.head_k_dim) for name in ("query", "key"))
-        return (query, key, _Projection("value", module.num_v_heads, module.head_v_dim)), "value"
+        query = _Projection("query", module.num_k_heads, module.head_k_dim)
+        value = _Projection("value", module.num_v_heads, module.head_v_dim)
+        return _StateShape((query, query._replace(name="key"), value), temporal="value")
     if classes & _DELTA_ATTENTION:
-        return tuple(
-            _Projection(name, module.num_heads, module.head_dim) for name in ("query", "key", "value")
-        ), "value"
+        alike = tuple(_Projection(name, module.num_heads, module.head_dim) for name in ("query", "key", "value"))
+        return _StateShape(alike, temporal="value")
     if "ShortConv" in classes:
-        return (_Projection("x", module.conv_dim, 1),), None
+        return _StateShape((_Projection("x", module.conv_dim, 1),), temporal=None)
     return None
 
 
@@ -54,7 +59,7 @@ def state_cells(config: Any, cache: LayerCache, given: Any) -> list[Cells]:
     else:
         pages = (one_tensor(cache.name, given).view(torch.uint8),)
     is_replicated = getattr(spec, "tp_replicated", False)
-    known = _projections(cache.module)
+    known = _state_shape(cache.module)
     if known is not None and not is_replicated:
         projections, owner = known
         states = given if is_apart else _states(pages[0], spec)

@@ -54,7 +54,8 @@ class WorkerSide:
         options = self._options
         me, cache = translate(config, self._cache_config, kv_caches, draft=options.draft)
         transport = self._choose_transport(cache.device.type)
-        identity = gather(identity_of(config, options.weights_id) if cache.rank == 0 else (), "tp", "pcp", "pp")[0]
+        own_identity = identity_of(config, options.weights_id) if cache.rank == 0 else ()  # One rank reads the files.
+        identity, *_ = gather(own_identity, "tp", "pcp", "pp")
         me = me._replace(identity=(*identity, *me.identity, ("transport", transport)), offers_alone=self._is_alone())
         host = need("vllm", "vllm.utils.network_utils:get_ip")()
         shared: dict[str, Any] = {
@@ -80,11 +81,11 @@ class WorkerSide:
 
     def _choose_transport(self, device: str) -> str:
         check_buffer_device(self._config.kv_transfer_config.kv_buffer_device, device)
-        sleeps_unheard = self._config.model_config.enable_sleep_mode and not all(
+        hides_sleeps = self._config.model_config.enable_sleep_mode and not all(
             hasattr(need("vllm", f"{BASE}:KVConnectorBase_V1"), hook) for hook in SLEEP_HOOKS
         )
-        transport = first_installed(self._options.transports(device, may_register=not sleeps_unheard))
-        if sleeps_unheard and transport != "torch":
+        transport = first_installed(self._options.transports(device, may_register=not hides_sleeps))
+        if hides_sleeps and transport != "torch":
             raise unknown("vllm", f"it does not tell a connector of a sleep, which {transport} must know")
         return transport
 

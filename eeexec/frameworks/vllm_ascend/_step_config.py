@@ -53,7 +53,8 @@ def moe_settings(host: Any, vllm_config: Any, draft: bool, ranks: int = 1) -> di
     """
     device = device_of(host)
     target_is_moe = host.is_moe_model(vllm_config)
-    if not (host.is_drafter_moe_model(vllm_config) if draft else target_is_moe):
+    runs_experts = host.is_drafter_moe_model(vllm_config) if draft else target_is_moe
+    if not runs_experts:
         return {"device": device}
     # The draft of a MoE target shares the target's dispatchers, so it goes by the target's shape.
     model = vllm_config.model_config if target_is_moe else vllm_config.speculative_config.draft_model_config

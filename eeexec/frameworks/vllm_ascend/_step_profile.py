@@ -68,7 +68,7 @@ class _Selector(NamedTuple):
     config: step.Config
     unfused: step.Config | None
 
-    def choose(self, tokens: int | None, draft: bool, layer: int | None = None) -> step.MoEComm | None:
+    def choose(self, tokens: int | None, *, draft: bool, layer: int | None = None) -> step.MoEComm | None:
         comm, _ = step.choose_moe_comm(self.config, tokens or 0, draft=draft, layer=layer)
         if self.unfused is not None and comm is not _FUSED_MC2:
             comm, _ = step.choose_moe_comm(self.unfused, tokens or 0, draft=draft, layer=layer)
@@ -121,7 +121,8 @@ def _read(host: Any, vllm_config: Any, draft: bool, quantizations: tuple[str, ..
     speculative = getattr(vllm_config, "speculative_config", None) if draft else None
     draft_model = getattr(speculative, "draft_model_config", None)
     main_is_moe = host.is_moe_model(vllm_config)
-    if not (main_is_moe if draft_model is None else host.is_drafter_moe_model(vllm_config)):
+    runs_experts = main_is_moe if draft_model is None else host.is_drafter_moe_model(vllm_config)
+    if not runs_experts:
         return None
 
     profile = profile_of(host)
@@ -157,7 +158,7 @@ def _experts(model: Any, profile: str) -> int:
 def select(host: Any, num_tokens: int | None, vllm_config: Any, draft: bool, quant_type: Any) -> Any:
     quantizations = () if quant_type is None else (quant_type._name_,)
     selector = _read(host, vllm_config, draft, quantizations)
-    return None if selector is None else their_comm(host, selector.choose(num_tokens, draft))
+    return None if selector is None else their_comm(host, selector.choose(num_tokens, draft=draft))
 
 
 def draft_routes(host: Any, num_tokens: int | None, vllm_config: Any) -> tuple[Any, dict[str, Any]]:
@@ -165,16 +166,18 @@ def draft_routes(host: Any, num_tokens: int | None, vllm_config: Any) -> tuple[A
     model = vllm_config.model_config if speculative is None else getattr(speculative, "draft_model_config", None)
     layers = getattr(model, "draft_moe_quant_types", None)  # set once the draft has loaded
     if not layers:
-        return select(host, num_tokens, vllm_config, True, getattr(model, "draft_moe_quant_type", None)), {}
+        quant_type = getattr(model, "draft_moe_quant_type", None)
+        return select(host, num_tokens, vllm_config, draft=True, quant_type=quant_type), {}
 
-    selector = _read(host, vllm_config, True, tuple(quant_type._name_ for quant_type in layers.values()))
+    quantizations = tuple(quant_type._name_ for quant_type in layers.values())
+    selector = _read(host, vllm_config, draft=True, quantizations=quantizations)
     if selector is None:
         return None, {}
     routes = {}
     if selector.config._draft_layers:
         for layer, name in enumerate(layers):
-            routes[name] = their_comm(host, selector.choose(num_tokens, True, layer))
-    return their_comm(host, selector.choose(num_tokens, True)), routes
+            routes[name] = their_comm(host, selector.choose(num_tokens, draft=True, layer=layer))
+    return their_comm(host, selector.choose(num_tokens, draft=True)), routes
 
 
 def capacity_of(host: Any, vllm_config: Any, max_requests: int, decode_tokens: int) -> int:

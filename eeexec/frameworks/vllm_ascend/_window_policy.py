@@ -37,7 +37,8 @@ class WindowPolicy:
     ) -> torch.Tensor:
         """vllm-ascend passes the prepared window and every argument. vLLM passes an `EplbStats` and the old map."""
         if num_ranks is None:
-            old = num_replicas if old_global_expert_indices is None else old_global_expert_indices
+            second_argument = num_replicas
+            old = second_argument if old_global_expert_indices is None else old_global_expert_indices
             groups = stats.num_groups if self._keeps_groups else 1
             loads = stats.global_expert_load_window
             return rebalance(loads, stats.num_replicas, groups, stats.num_nodes, stats.num_gpus, old)

@@ -38,7 +38,10 @@ Tasks = dict[tuple[str, int], dict[str, Any]]
 
 @functools.lru_cache(maxsize=256)
 def _routes(heads: int, prefill: tuple[int, int, int], decode: tuple[int, int, int], block_size: int) -> kv.Routes:
-    """The connector moves whole blocks of one layer at a time, so one layer of one-byte cells describes it."""
+    """The connector moves whole blocks of one layer at a time, so one layer of one-byte cells describes it.
+
+    Each side is (tp, pcp, dcp).
+    """
     model = Model(1, [CacheGroup("attention", [0], heads, [Part("cell", 1, "uint8")])])
     sides = (Layout(tp=tp, pcp=pcp, dcp=dcp, block_size=block_size) for tp, pcp, dcp in (prefill, decode))
     return kv.plan_routes(model, *sides)
@@ -63,12 +66,16 @@ def get_kv_split_metadata(self: Any, req_meta: Any, req_idx: int, req_id: str, g
         (req_meta.remote_tp_size, req_meta.remote_pcp_size, req_meta.remote_dcp_size),
         size,
     )
+
+    def whole_blocks(tokens: int) -> int:
+        return int(tokens // size * size)
+
     computed = req_meta.local_computed_tokens
     end = kv.align_up(max(req_meta.prompt_len, computed), size)
-    request = range(min(req_meta.remote_cache_tokens // size * size, end), end)
-    reached = kv.align_up(computed, size) if req_meta.chunk_finish else computed // size * size
+    request = range(min(whole_blocks(req_meta.remote_cache_tokens), end), end)  # what decode lacks
+    reached = kv.align_up(computed, size) if req_meta.chunk_finish else whole_blocks(computed)
     stop = max(request.start, reached)
-    start = min(max(request.start, req_meta.local_transed_tokens // size * size), stop)
+    start = min(max(request.start, whole_blocks(req_meta.local_transed_tokens)), stop)
     tables = req_meta.local_block_ids[group_idx], req_meta.remote_block_ids[group_idx]
     legs = routes.bind(range(start, stop), *tables, request=request, request_key=req_id).sends(rank)
     share = _share(routes, rank)
@@ -97,13 +104,14 @@ def get_kv_split_metadata_for_mamba(self: Any, req_meta: Any, req_idx: int, req_
     routes = _routes(self.tp_size, (self.tp_size, 1, 1), (req_meta.remote_tp_size, 1, 1), block_size=1)
     state = range(1)  # It moves as one token would, with a head for each prefill rank.
     endpoints = _endpoints(routes.decode, req_meta)
+    receivers = routes.receivers_of(self.tp_rank, state) if req_meta.chunk_finish else ()
     return {
         endpoints[dst]: {
             "local_block_ids": req_meta.local_block_ids[group_idx],
             "remote_block_ids": req_meta.remote_block_ids[group_idx],
             "trans_count": len(routes.senders_to(dst, state)),
         }
-        for dst in (routes.receivers_of(self.tp_rank, state) if req_meta.chunk_finish else ())
+        for dst in receivers
     }
 
 

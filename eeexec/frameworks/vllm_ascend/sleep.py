@@ -141,7 +141,9 @@ class AclGraphSleepWakeupManager:
     @staticmethod
     def reset_graph_params(params: Any) -> None:
         """Empty the lists that capture filled, keeping the bucket sizes that they are stored under."""
-        for table in () if params is None else vars(params).values():
+        if params is None:
+            return
+        for table in vars(params).values():
             if isinstance(table, MutableMapping):
                 table.update({bucket: [] for bucket in table if isinstance(table[bucket], list)})
 

@@ -5,8 +5,8 @@ their results and deadlines come back as events. `eeexec.kv` drives the machines
 ones through every interleaving of a small case. `_stages.py` shows the messages and holds the transition tables.
 """
 
-from eeplan.kv.exchange._explore import Exploration, Violation, explore
+from eeplan.kv.exchange._explore import ExchangeExploration, ExchangeViolation, explore
 from eeplan.kv.exchange._machine import advance
 from eeplan.kv.exchange._scenarios import COPIES, SCENARIOS
 
-__all__ = ["COPIES", "SCENARIOS", "Exploration", "Violation", "advance", "explore"]
+__all__ = ["COPIES", "SCENARIOS", "ExchangeExploration", "ExchangeViolation", "advance", "explore"]

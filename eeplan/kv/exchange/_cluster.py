@@ -7,7 +7,7 @@ from eeplan.kv.exchange import _protocol as p
 
 Cell = tuple[int, int]  # (layer, block). A sender's cell holds its own name until its request ends.
 Contents = tuple[Cell | None, ...]  # None is anything else.
-Task = p.Stage | p.Move | p.Unlink
+Task = p.StagePack | p.MovePack | p.CloseLink
 
 
 class Use(NamedTuple):

@@ -18,9 +18,24 @@ from eeplan.views._text import plural
 
 Trace = tuple[tuple[int, str, str, str], ...]  # (step, actor, event, effects)
 
+# A trace's word for an event or an effect, where that is not its name.
+_WORDS: dict[type, str] = {
+    p.Unregistered: "slept",
+    p.Registered: "woke",
+    p.OpenLink: "link",
+    p.LinkOpened: "linked",
+    p.CloseLink: "unlink",
+    p.LinkClosed: "unlinked",
+    p.StagePack: "stage",
+    p.PackStaged: "staged",
+    p.MovePack: "move",
+    p.PackMoved: "moved",
+    p.EndQuarantine: "release",
+}
+
 
 @attrs.frozen
-class Violation:
+class ExchangeViolation:
     """A broken property, with a shortest run that breaks it."""
 
     kind: str
@@ -35,7 +50,7 @@ class Violation:
 
 
 @attrs.frozen
-class Exploration(Shown):
+class ExchangeExploration(Shown):
     """What a search found. It stops at the first violation. `example` is a shortest run without a fault."""
 
     scenario: str
@@ -43,7 +58,7 @@ class Exploration(Shown):
     faults: int
     states: int
     transitions: int
-    violations: tuple[Violation, ...]
+    violations: tuple[ExchangeViolation, ...]
     example: Trace = attrs.field(repr=False)
 
     def records(self) -> list[Record]:
@@ -65,7 +80,7 @@ def explore(
     faults: int = 1,
     max_states: int = 3_000_000,
     advance: Callable[[Any, Any], Any] | None = None,
-) -> Exploration:
+) -> ExchangeExploration:
     """Search every run of one of `SCENARIOS`, copied in one of the ways in `COPIES`, with up to `faults` faults.
 
     Pass `advance` to check a changed protocol. A search that outgrows `max_states` proves nothing, and raises
@@ -89,11 +104,19 @@ def explore(
         steps = enumerate(search.steps(path), 1)
         return tuple((n, *entry) for n, (cluster, move) in steps for entry in entries(system, cluster, move))
 
-    violations: tuple[Violation, ...] = ()
+    violations: tuple[ExchangeViolation, ...] = ()
     if broken := search.run(judge, whole("max_states", max_states, 1)):
-        violations = (Violation(broken.kind, broken.message, trace(broken.path)),)
+        violations = (ExchangeViolation(broken.kind, broken.message, trace(broken.path)),)
     example = trace(search.path(min(faultless_ends, default=0)))
-    return Exploration(scenario, copy, faults, len(search.states), search.transitions, violations, example)
+    return ExchangeExploration(
+        scenario=scenario,
+        copy=copy,
+        faults=faults,
+        states=len(search.states),
+        transitions=search.transitions,
+        violations=violations,
+        example=example,
+    )
 
 
 def entries(system: ExchangeSystem, cluster: ExchangeCluster, move: ExchangeMove) -> list[tuple[str, str, str]]:
@@ -101,40 +124,44 @@ def entries(system: ExchangeSystem, cluster: ExchangeCluster, move: ExchangeMove
     label = system.properties.label
     found = [(label(move.node), move.verb, "")] if move.kind in (Kind.FAULT, Kind.OPTIONAL) else []
     for number, (node, event, effects) in enumerate(system.play(cluster, move).log):
-        shown = [describe(effect) for effect in effects if not isinstance(effect, p.Arm | p.Progress)]
+        shown = [describe(effect) for effect in effects if not isinstance(effect, p.SetTimer | p.Progress)]
         if shown or number == 0:
             found.append((label(node), describe(event), ", ".join(shown)))
     return found
 
 
-def describe(value: p.Event | p.Effect | p.Message) -> str:
-    """An event, an effect or a message in a few words."""
-    kind = type(value).__name__
+def describe(value: p.Event | p.Effect) -> str:
+    """An event or an effect in a few words."""
+    word = _WORDS.get(type(value), type(value).__name__.lower())
     match value:
         case p.Received(_, message):
-            return f"hears {describe(message)}"
+            return f"hears {_describe_message(message)}"
         case p.Send(_, message):
-            return f"say {describe(message)}"
+            return f"say {_describe_message(message)}"
         case p.Offered() | p.Asked():
             return f"posts {value.name!r} as use {value.use}"
-        case p.Want() | p.Decline() | p.Renew():
-            return f"{kind} {value.name!r}"
-        case p.Landed(number, sound):
-            return f"Landed {number}" if sound else f"Landed {number} spoilt"
-        case p.Ready() | p.Go():
-            return f"{kind} {value.pack}"
-        case p.Stage() | p.Move():
-            return f"{kind.lower()} {value.pack.number} in slot {value.slot}"
-        case p.Staged() | p.Moved():
-            return f"{kind.lower()} {value.pack.number}" + (" in vain" if value.error else "")
+        case p.StagePack() | p.MovePack():
+            return f"{word} {value.pack.number} in slot {value.slot}"
+        case p.PackStaged() | p.PackMoved():
+            return f"{word} {value.pack.number}" + (" in vain" if value.error else "")
         case p.End(use, failure, _, quarantined):
             outcome = f"fail use {use} ({failure.cause})" if failure else f"complete use {use}"
             return f"{outcome} with a quarantine" if quarantined else outcome
         case p.Expired(timer):
             return f"{timer.clock} {timer.number} runs out"
-        case p.Hello() | p.Done() | p.Stop() | p.Bye():
-            return kind
-    return kind.lower()
+    return word
+
+
+def _describe_message(message: p.Message) -> str:
+    kind = type(message).__name__
+    match message:
+        case p.Want() | p.Decline() | p.Renew():
+            return f"{kind} {message.name!r}"
+        case p.Landed(number, sound):
+            return f"Landed {number}" if sound else f"Landed {number} spoilt"
+        case p.Ready() | p.Go():
+            return f"{kind} {message.pack}"
+    return kind
 
 
 def _records(trace: Trace) -> list[Record]:

@@ -15,7 +15,7 @@ from eeplan.kv.exchange import _protocol as p
 from eeplan.kv.exchange._machine import Machine
 from eeplan.kv.exchange._outflow import WINDOW
 from eeplan.kv.exchange._stages import RECEIVING, PackStage, Trigger, next_stage
-from eeplan.kv.exchange._terms import Mode, Steps
+from eeplan.kv.exchange._terms import CopyMode, Steps
 
 STALL_SECONDS = 1.0  # longer than a sender's, because a new generation costs more than a spoilt pack
 
@@ -23,7 +23,7 @@ STALL_SECONDS = 1.0  # longer than a sender's, because a new generation costs mo
 class IncomingPack(NamedTuple):
     ready: p.Ready
     rank: int  # the sender's
-    mode: Mode
+    mode: CopyMode
     steps: Steps | None  # None if the job had ended when it was offered
     remote: int
     stage: PackStage = PackStage.OFFERED
@@ -40,7 +40,7 @@ class IncomingPack(NamedTuple):
 
     @property
     def may_be_written(self) -> bool:
-        is_granted = self.mode is Mode.WRITE and self.stage is PackStage.UNCONFIRMED
+        is_granted = self.mode is CopyMode.WRITE and self.stage is PackStage.UNCONFIRMED
         return is_granted or self.stage in (PackStage.COPYING, PackStage.LOST)
 
 
@@ -74,10 +74,10 @@ class Inflow(Machine):
         key = p.PackId(self._link(peer), ready.pack)
         earlier = [other for other, _ in self.offers if other.link == key.link]
         is_repeated = key in self.packs or key in earlier
-        is_past_the_window = terms.mode is not Mode.TWO_SIDED and len(earlier) >= 2 * WINDOW
+        is_past_the_window = terms.mode is not CopyMode.TWO_SIDED and len(earlier) >= 2 * WINDOW
         if is_repeated or is_past_the_window:
             raise PlanError("the peer broke the protocol: it offers a pack twice, or too many")
-        if steps is None and terms.mode is Mode.TWO_SIDED and not 0 < ready.size <= terms.slot_bytes:
+        if steps is None and terms.mode is CopyMode.TWO_SIDED and not 0 < ready.size <= terms.slot_bytes:
             raise PlanError(f"the peer broke the protocol: a pack of {ready.size:,} bytes does not fit a slot")
         remote = self._remote(peer, terms.prefill, ready.slot)
         self.offers += ((key, IncomingPack(ready, terms.prefill.holding.rank, terms.mode, steps, remote)),)
@@ -99,7 +99,7 @@ class Inflow(Machine):
         for use in sorted(self.quarantined):
             if not self._exposed_to(use):
                 self.quarantined -= {use}
-                self._do(p.Release(use))
+                self._do(p.EndQuarantine(use))
 
     def _grant_slots(self) -> None:
         taken = {pack.slot for _, pack in self._current_packs()}
@@ -110,7 +110,7 @@ class Inflow(Machine):
             is_wanted = self._is_wanted(key, pack)
             if key.link.generation != self.generation:
                 self.offers += ((key, pack),)
-            elif not is_wanted and pack.mode is not Mode.TWO_SIDED:  # A send must be received even so.
+            elif not is_wanted and pack.mode is not CopyMode.TWO_SIDED:  # A send must be received even so.
                 self._refuse(key, pack)
             elif free:
                 self._advance_pack(key, pack._replace(slot=free.pop(0)), Trigger.TURN)
@@ -119,7 +119,7 @@ class Inflow(Machine):
 
     def _refuse(self, key: p.PackId, pack: IncomingPack) -> None:
         """A sender withdraws a write by itself when it hears Stop, but must be told that nobody is reading."""
-        if pack.mode is Mode.READ:
+        if pack.mode is CopyMode.READ:
             self._do(p.Send(key.link.peer, p.Go(key.number, 0)))
 
     def _current_packs(self) -> list[tuple[p.PackId, IncomingPack]]:
@@ -127,7 +127,7 @@ class Inflow(Machine):
 
     def _needs_new_generation(self) -> bool:
         packs = self._current_packs()
-        lost = [pack for _, pack in packs if pack.stage is PackStage.LOST and pack.mode is not Mode.TWO_SIDED]
+        lost = [pack for _, pack in packs if pack.stage is PackStage.LOST and pack.mode is not CopyMode.TWO_SIDED]
         if any(pack.in_place for pack in lost) or 2 * len(lost) > self.settings.slots:
             return True
         if len(packs) < self.settings.slots or not all(self._is_stuck(key, pack) for key, pack in packs):
@@ -160,7 +160,7 @@ class Inflow(Machine):
             else:
                 self.offers = tuple((dict(self.offers) | {key: pack._replace(sound=landed.sound)}).items())
 
-    def _moved(self, event: p.Moved) -> None:
+    def _moved(self, event: p.PackMoved) -> None:
         key = event.pack
         pack = self.packs[key]
         if event.error:
@@ -173,7 +173,7 @@ class Inflow(Machine):
         else:
             self.packs = self.packs.without(key)
 
-    def _unpacked(self, event: p.Staged) -> None:
+    def _unpacked(self, event: p.PackStaged) -> None:
         key = event.pack
         pack = self.packs[key]
         self.packs = self.packs.without(key)
@@ -196,8 +196,8 @@ class Inflow(Machine):
         assert pack.slot is not None
         if stage is PackStage.COPYING and trigger is Trigger.TURN:
             in_place = pack.steps.steps[pack.ready.step] if pack.steps and pack.in_place else None
-            self._do(p.Move(key, pack.slot, pack.remote, pack.ready.size, in_place))
-        elif stage is PackStage.UNCONFIRMED and pack.mode is not Mode.TWO_SIDED:
+            self._do(p.MovePack(key, pack.slot, pack.remote, pack.ready.size, in_place))
+        elif stage is PackStage.UNCONFIRMED and pack.mode is not CopyMode.TWO_SIDED:
             self._do(p.Send(peer, p.Go(key.number, pack.slot)))
         elif stage is PackStage.UNCONFIRMED and pack.sound is not None:
             self._advance_pack(key, pack, Trigger.LANDED)
@@ -211,7 +211,7 @@ class Inflow(Machine):
             self._arrived(key, pack)
         else:
             self.packs = self.packs.set(key, pack)
-            self._do(p.Stage(key, pack.slot, pack.steps.steps[pack.ready.step]))
+            self._do(p.StagePack(key, pack.slot, pack.steps.steps[pack.ready.step]))
 
     # Losing peers
 
@@ -227,10 +227,10 @@ class Inflow(Machine):
                 lost = pack._replace(stage=PackStage.LOST)
                 self.packs = self.packs.set(key, lost) if pack.may_be_written else self.packs.without(key)
 
-    def _unlinked(self, event: p.Unlinked) -> None:
+    def _unlinked(self, event: p.LinkClosed) -> None:
         """A two-sided link takes its receives with it."""
         for key, pack in self.packs.items():
-            if key.link == event.link and pack.stage is PackStage.LOST and pack.mode is Mode.TWO_SIDED:
+            if key.link == event.link and pack.stage is PackStage.LOST and pack.mode is CopyMode.TWO_SIDED:
                 self.packs = self.packs.without(key)
 
     def _destroyed(self, event: p.Destroyed) -> None:

@@ -15,7 +15,7 @@ from eeplan._values import instance
 from eeplan.errors import PlanError
 from eeplan.kv.exchange import _protocol as p
 from eeplan.kv.exchange._settings import Settings
-from eeplan.kv.exchange._terms import Mode, Profile, Terms
+from eeplan.kv.exchange._terms import CopyMode, Profile, Terms
 
 REST_SECONDS = 1.0
 
@@ -123,7 +123,7 @@ class Machine:
     def _cancelled(self, event: p.Cancelled) -> None:
         self._fail_locally(event.use, p.Cause.CANCELLED, "was cancelled")
 
-    def _slept(self, _: p.Slept) -> None:
+    def _unregistered(self, _: p.Unregistered) -> None:
         if not self.awake:
             return
         self.awake = False
@@ -133,7 +133,7 @@ class Machine:
             self._drop(peer, "the peer went to sleep or closed")
         self._retire()
 
-    def _woke(self, event: p.Woke) -> None:
+    def _registered(self, event: p.Registered) -> None:
         self.awake = True
         self.profile = event.profile
 
@@ -192,7 +192,7 @@ class Machine:
         assert link is not None, "jobs and packs come after the hellos"
         return link
 
-    def _mode(self, peer: int) -> Mode:
+    def _mode(self, peer: int) -> CopyMode:
         return self._terms(peer).mode
 
     def _is_current(self, link: p.LinkId) -> bool:
@@ -219,9 +219,9 @@ class Machine:
             self.troubles = self.troubles.set(connection.rank, reason)
         self._do(p.Send(peer, p.Bye(reason)))
         self._do(p.Close(peer, reason))
-        self._do(p.Arm(p.Timer(p.Clock.WATCH, peer), None))
+        self._do(p.SetTimer(p.Timer(p.Clock.WATCH, peer), None))
         if connection.link is not None:
-            self._do(p.Unlink(connection.link))
+            self._do(p.CloseLink(connection.link))
 
     def _retire(self) -> None:
         self._do(p.Retire(self.generation))
@@ -249,7 +249,7 @@ class Machine:
     def _arm(self, peer: int, watch: Watch, seconds: float | None) -> None:
         if self.connections[peer].watch is not watch:
             self._update(peer, watch=watch)
-        self._do(p.Arm(p.Timer(p.Clock.WATCH, peer), seconds))
+        self._do(p.SetTimer(p.Timer(p.Clock.WATCH, peer), seconds))
 
     def _watch_expired(self, peer: int) -> None:
         timeout = self.settings.timeout

@@ -15,7 +15,7 @@ from eeplan._frozen_map import EMPTY, FrozenMap
 from eeplan.kv.exchange import _protocol as p
 from eeplan.kv.exchange._machine import Machine
 from eeplan.kv.exchange._stages import SENDING, PackStage, Trigger, next_stage
-from eeplan.kv.exchange._terms import Mode, Steps
+from eeplan.kv.exchange._terms import CopyMode, Steps
 
 STALL_SECONDS = 0.25
 WINDOW = 2  # packs of one queue: one is packed while the other is copied
@@ -196,7 +196,7 @@ class Outflow(Machine):
             self._start_copy(job.peer)
         else:
             self.packs = self.packs.set(key, pack)
-            self._do(p.Stage(key, slot, flow.steps.steps[number]))
+            self._do(p.StagePack(key, slot, flow.steps.steps[number]))
 
     def _start_copy(self, peer: int) -> None:
         """If the peer's link is free, give it to the oldest pack of the queue whose turn it is."""
@@ -217,7 +217,7 @@ class Outflow(Machine):
 
     # A pack's events
 
-    def _packed(self, event: p.Staged) -> None:
+    def _packed(self, event: p.PackStaged) -> None:
         pack = self.packs[event.pack]
         if pack.job is not None and not event.error:
             self._advance_pack(event.pack, pack, Trigger.PACKED)
@@ -235,7 +235,7 @@ class Outflow(Machine):
             remote = self._remote(peer, self._terms(peer).decode, go.slot)
             self._advance_pack(key, self.packs[key]._replace(remote=remote), Trigger.GO)
 
-    def _moved(self, event: p.Moved) -> None:
+    def _moved(self, event: p.PackMoved) -> None:
         if event.pack not in self.packs:
             return  # Its link has gone.
         peer = event.pack.link.peer
@@ -258,17 +258,17 @@ class Outflow(Machine):
             return
         assert pack.job is not None and pack.slot is not None, "a spoilt pack never starts a copy"
         step = self.flows[pack.job].steps.steps[pack.step]
-        if stage is PackStage.ASKING or mode is not Mode.WRITE:
+        if stage is PackStage.ASKING or mode is not CopyMode.WRITE:
             self._do(p.Send(peer, p.Ready(pack.job.number, key.number, pack.step, step.size, pack.slot)))
-        if stage is PackStage.COPYING and mode is not Mode.READ:
-            self._do(p.Move(key, pack.slot, pack.remote, step.size, step if step.in_place else None))
+        if stage is PackStage.COPYING and mode is not CopyMode.READ:
+            self._do(p.MovePack(key, pack.slot, pack.remote, step.size, step if step.in_place else None))
 
     def _finish(self, key: p.PackId, pack: OutgoingPack) -> None:
         peer = key.link.peer
         is_sound = pack.slot is not None
         self.packs = self.packs.without(key)
         self._touch(peer)
-        if pack.stage is PackStage.COPYING or self._mode(peer) is Mode.WRITE:  # The receiver has had its Ready.
+        if pack.stage is PackStage.COPYING or self._mode(peer) is CopyMode.WRITE:  # The receiver has had its Ready.
             self._do(p.Send(peer, p.Landed(key.number, is_sound)))
         if pack.job is None:
             return

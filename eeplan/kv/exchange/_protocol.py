@@ -217,12 +217,12 @@ class Declined:
 
 
 @attrs.frozen
-class Slept:
+class Unregistered:
     pass
 
 
 @attrs.frozen
-class Woke:
+class Registered:
     profile: Profile
 
 
@@ -262,31 +262,31 @@ class Disconnected:
 
 
 @attrs.frozen
-class Linked:
-    """A `Link` is over, or a `Greet` has failed. As in the next two, an empty `error` means success."""
+class LinkOpened:
+    """A `OpenLink` is over, or a `Greet` has failed. As in the next two, an empty `error` means success."""
 
     link: LinkId
     error: str = ""
 
 
 @attrs.frozen
-class Staged:
-    """A `Stage` is over."""
+class PackStaged:
+    """A `StagePack` is over."""
 
     pack: PackId
     error: str = ""
 
 
 @attrs.frozen
-class Moved:
-    """A `Move` is over. After an error, bytes may still land."""
+class PackMoved:
+    """A `MovePack` is over. After an error, bytes may still land."""
 
     pack: PackId
     error: str = ""
 
 
 @attrs.frozen
-class Unlinked:
+class LinkClosed:
     link: LinkId
 
 
@@ -298,13 +298,13 @@ class Destroyed:
 
 
 Event = (
-    Offered | Asked | Computed | Cancelled | Renewed | Declined | Slept | Woke | Expired
+    Offered | Asked | Computed | Cancelled | Renewed | Declined | Unregistered | Registered | Expired
     | Accepted | Dialled | DialFailed | Received | Disconnected
-    | Linked | Staged | Moved | Unlinked | Destroyed
+    | LinkOpened | PackStaged | PackMoved | LinkClosed | Destroyed
 )  # fmt: skip
 
 
-# Effects. Those on one link are applied in order: Greet, Link, each Move, Unlink.
+# Effects. Those on one link are applied in order: Greet, OpenLink, each MovePack, CloseLink.
 
 
 @attrs.frozen
@@ -335,7 +335,7 @@ class Greet:
 
 
 @attrs.frozen
-class Link:
+class OpenLink:
     """Make the link from the peer's `card`. `copies` says whether this side will move packs on it."""
 
     link: LinkId
@@ -344,7 +344,7 @@ class Link:
 
 
 @attrs.frozen
-class Stage:
+class StagePack:
     """Pack a step into `slot` on a sender, or unpack it from there on a receiver."""
 
     pack: PackId
@@ -353,7 +353,7 @@ class Stage:
 
 
 @attrs.frozen
-class Move:
+class MovePack:
     """Copy a step `in_place`, or else `size` bytes between `slot` and the peer's address `remote`."""
 
     pack: PackId
@@ -364,7 +364,7 @@ class Move:
 
 
 @attrs.frozen
-class Unlink:
+class CloseLink:
     link: LinkId
 
 
@@ -376,7 +376,7 @@ class Retire:
 
 
 @attrs.frozen
-class Arm:
+class SetTimer:
     """Start or restart a timer. None stops it."""
 
     timer: Timer
@@ -402,10 +402,13 @@ class End:
 
 
 @attrs.frozen
-class Release:
+class EndQuarantine:
     """The use's quarantine is over."""
 
     use: int
 
 
-Effect = Dial | Send | Close | Greet | Link | Stage | Move | Unlink | Retire | Arm | Progress | End | Release
+Effect = (
+    Dial | Send | Close | Greet | OpenLink | StagePack | MovePack | CloseLink | Retire
+    | SetTimer | Progress | End | EndQuarantine
+)  # fmt: skip

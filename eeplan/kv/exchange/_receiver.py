@@ -11,7 +11,7 @@ from eeplan.kv.exchange import _protocol as p
 from eeplan.kv.exchange._inflow import IncomingPack, Inflow
 from eeplan.kv.exchange._machine import Connection, Machine, Watch
 from eeplan.kv.exchange._outflow import JobId
-from eeplan.kv.exchange._terms import Mode, Steps, Terms
+from eeplan.kv.exchange._terms import CopyMode, Steps, Terms
 
 REDIAL_SECONDS = 0.1
 
@@ -56,7 +56,7 @@ class ReceiverState(Inflow):
         if ask.claims_name:
             self._claim(ask.name, ask.use)
         self.requests = self.requests.set(ask.use, ReceiverUse(ask, frozenset(rank for rank, _ in ask.senders)))
-        self._do(p.Arm(p.Timer(p.Clock.DEADLINE, ask.use), ask.timeout))
+        self._do(p.SetTimer(p.Timer(p.Clock.DEADLINE, ask.use), ask.timeout))
         for rank, address in ask.senders:
             self._add_job(ask.use, rank, address)
         self._settle(ask.use)
@@ -118,7 +118,7 @@ class ReceiverState(Inflow):
                 self._tell(job.peer, p.Decline(request.ask.name, failure.message))
             self._forget(job)
         self.requests = self.requests.set(use, request._replace(failure=failure))
-        self._do(p.Arm(p.Timer(p.Clock.DEADLINE, use), None))
+        self._do(p.SetTimer(p.Timer(p.Clock.DEADLINE, use), None))
         self._settle(use)
 
     def _settle(self, use: int) -> None:
@@ -131,7 +131,7 @@ class ReceiverState(Inflow):
         if ask.claims_name:
             self.names = self.names.without(ask.name)
         if not failure:
-            self._do(p.Arm(p.Timer(p.Clock.DEADLINE, use), None))
+            self._do(p.SetTimer(p.Timer(p.Clock.DEADLINE, use), None))
             self._do(p.End(use, None))
             return
         exposed = self._exposed_to(use)
@@ -281,10 +281,12 @@ class ReceiverState(Inflow):
 
     def _greet(self, peer: int) -> None:
         previous = self.connections[peer].link
-        if previous is not None and self._mode(peer) is Mode.TWO_SIDED:  # Closing it now would fail the peer's send.
+        if (
+            previous is not None and self._mode(peer) is CopyMode.TWO_SIDED
+        ):  # Closing it now would fail the peer's send.
             self.sources = self.sources.set(peer, self.sources[peer]._replace(old_link=previous))
         elif previous is not None:
-            self._do(p.Unlink(previous))
+            self._do(p.CloseLink(previous))
         for job in self._jobs_of(peer):
             self._start_over(job)
         link = p.LinkId(peer, self.generation)
@@ -303,14 +305,14 @@ class ReceiverState(Inflow):
         self.troubles = self.troubles.without(source.rank)
         self._update(peer, terms=terms, staging=hello.staging, ready=True)
         if source.old_link is not None:
-            self._do(p.Unlink(source.old_link))
-        self._do(p.Link(self._link(peer), hello.card, copies=terms.mode is not Mode.WRITE))
+            self._do(p.CloseLink(source.old_link))
+        self._do(p.OpenLink(self._link(peer), hello.card, copies=terms.mode is not CopyMode.WRITE))
         for message in sorted(source.outbox, key=repr):
             self._do(p.Send(peer, message))
         for job in self._jobs_of(peer):
             self._want(job)
 
-    def _linked(self, event: p.Linked) -> None:
+    def _linked(self, event: p.LinkOpened) -> None:
         if event.error and self._is_current(event.link):
             self._drop(event.link.peer, event.error)
 
@@ -341,7 +343,7 @@ class ReceiverState(Inflow):
                 self._add_job(job.number, source.rank, source.address)
         self.sources = self.sources.without(peer)
         if source.old_link is not None:
-            self._do(p.Unlink(source.old_link))
+            self._do(p.CloseLink(source.old_link))
 
     HANDLERS = {  # noqa: RUF012
         p.Asked: _asked,
@@ -350,16 +352,16 @@ class ReceiverState(Inflow):
         p.Renewed: _renewed,
         p.Declined: _declined,
         p.Expired: _expired,
-        p.Slept: Machine._slept,
-        p.Woke: Machine._woke,
+        p.Unregistered: Machine._unregistered,
+        p.Registered: Machine._registered,
         p.Dialled: _dialled,
         p.DialFailed: _dial_failed,
         p.Received: Machine._received,
         p.Disconnected: Machine._disconnected,
-        p.Linked: _linked,
-        p.Staged: Inflow._unpacked,
-        p.Moved: Inflow._moved,
-        p.Unlinked: Inflow._unlinked,
+        p.LinkOpened: _linked,
+        p.PackStaged: Inflow._unpacked,
+        p.PackMoved: Inflow._moved,
+        p.LinkClosed: Inflow._unlinked,
         p.Destroyed: Inflow._destroyed,
     }
     MESSAGES = {  # noqa: RUF012

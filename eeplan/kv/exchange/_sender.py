@@ -17,7 +17,7 @@ from eeplan.kv.exchange._machine import Connection, Machine
 from eeplan.kv.exchange._outflow import JobId, Outflow
 from eeplan.kv.exchange._requests import Assignment, Coverage, assign
 from eeplan.kv.exchange._settings import MAX_PEERS
-from eeplan.kv.exchange._terms import Mode, Terms
+from eeplan.kv.exchange._terms import CopyMode, Terms
 
 _REMEMBERED = 4096  # failed names
 
@@ -47,7 +47,7 @@ class SenderState(Outflow):
         self._claim(offer.name, offer.use)
         coverage = Coverage.of_chunk(offer.assignment, self.profile.holding.rank) if offer.assignment else None
         self.requests = self.requests.set(offer.use, SenderUse(offer, coverage))
-        self._do(p.Arm(p.Timer(p.Clock.DEADLINE, offer.use), offer.timeout))
+        self._do(p.SetTimer(p.Timer(p.Clock.DEADLINE, offer.use), offer.timeout))
         self._renew(offer.use)
         if coverage and not coverage.unread:
             self._end(offer.use, None)
@@ -80,7 +80,7 @@ class SenderState(Outflow):
 
     def _renew(self, use: int) -> None:
         if (lease := self.requests[use].offer.lease) is not None:
-            self._do(p.Arm(p.Timer(p.Clock.LEASE, use), lease))
+            self._do(p.SetTimer(p.Timer(p.Clock.LEASE, use), lease))
 
     def _is_live(self, use: int | None) -> bool:
         return use is not None and use in self.requests and not self.requests[use].ended
@@ -102,9 +102,9 @@ class SenderState(Outflow):
             self._do(p.Send(job.peer, p.Stop(job.number, failure.message if failure else f"{name!r} has ended")))
             self._forget(job)
         self._change(use, ended=True, failure=failure)
-        self._do(p.Arm(p.Timer(p.Clock.DEADLINE, use), None))
+        self._do(p.SetTimer(p.Timer(p.Clock.DEADLINE, use), None))
         if request.offer.lease is not None:
-            self._do(p.Arm(p.Timer(p.Clock.LEASE, use), None))
+            self._do(p.SetTimer(p.Timer(p.Clock.LEASE, use), None))
         if failure:
             self._retire_name(name, failure)
         self._settle(use)
@@ -280,16 +280,16 @@ class SenderState(Outflow):
         previous = self.connections[peer].link
         if previous is not None:
             self._withdraw(peer)
-            self._do(p.Unlink(previous))
+            self._do(p.CloseLink(previous))
         self._update(peer, rank=hello.profile.holding.rank, link=None, ready=False)
         terms = Terms(self.profile, hello.profile)
         link = p.LinkId(peer, self.generation, previous.number + 1 if previous else 0)
         self._update(peer, link=link, terms=terms, staging=hello.staging)
         self._touch(peer, progressed=True)
         self._do(p.Greet(link))
-        self._do(p.Link(link, hello.card, copies=terms.mode is not Mode.READ))
+        self._do(p.OpenLink(link, hello.card, copies=terms.mode is not CopyMode.READ))
 
-    def _linked(self, event: p.Linked) -> None:
+    def _linked(self, event: p.LinkOpened) -> None:
         if not self._is_current(event.link):
             return
         peer = event.link.peer
@@ -325,15 +325,15 @@ class SenderState(Outflow):
         p.Computed: _computed,
         p.Cancelled: Machine._cancelled,
         p.Expired: _expired,
-        p.Slept: Machine._slept,
-        p.Woke: Machine._woke,
+        p.Unregistered: Machine._unregistered,
+        p.Registered: Machine._registered,
         p.Accepted: _accepted,
         p.Received: Machine._received,
         p.Disconnected: Machine._disconnected,
-        p.Linked: _linked,
-        p.Staged: Outflow._packed,
-        p.Moved: Outflow._moved,
-        p.Unlinked: _ignore,
+        p.LinkOpened: _linked,
+        p.PackStaged: Outflow._packed,
+        p.PackMoved: Outflow._moved,
+        p.LinkClosed: _ignore,
         p.Destroyed: _ignore,
     }
     MESSAGES = {  # noqa: RUF012

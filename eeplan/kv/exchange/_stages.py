@@ -18,7 +18,7 @@ the job has stopped meanwhile: that is how a receiver learns that nothing more w
 import enum
 
 from eeplan.errors import PlanError
-from eeplan.kv.exchange._terms import Mode
+from eeplan.kv.exchange._terms import CopyMode
 
 
 class PackStage(enum.StrEnum):
@@ -41,21 +41,21 @@ class Trigger(enum.StrEnum):
     LANDED = "Landed"
 
 
-Transitions = dict[Mode, dict[tuple[PackStage, Trigger], PackStage]]
+Transitions = dict[CopyMode, dict[tuple[PackStage, Trigger], PackStage]]
 
 SENDING: Transitions = {
-    Mode.WRITE: {
+    CopyMode.WRITE: {
         (PackStage.PACKING, Trigger.PACKED): PackStage.ASKING,
         (PackStage.ASKING, Trigger.GO): PackStage.QUEUED,
         (PackStage.QUEUED, Trigger.TURN): PackStage.COPYING,
         (PackStage.COPYING, Trigger.MOVED): PackStage.OVER,
     },
-    Mode.READ: {
+    CopyMode.READ: {
         (PackStage.PACKING, Trigger.PACKED): PackStage.QUEUED,
         (PackStage.QUEUED, Trigger.TURN): PackStage.COPYING,
         (PackStage.COPYING, Trigger.GO): PackStage.OVER,
     },
-    Mode.TWO_SIDED: {
+    CopyMode.TWO_SIDED: {
         (PackStage.PACKING, Trigger.PACKED): PackStage.QUEUED,
         (PackStage.QUEUED, Trigger.TURN): PackStage.COPYING,
         (PackStage.COPYING, Trigger.MOVED): PackStage.OVER,
@@ -63,17 +63,17 @@ SENDING: Transitions = {
 }
 
 RECEIVING: Transitions = {
-    Mode.WRITE: {
+    CopyMode.WRITE: {
         (PackStage.OFFERED, Trigger.TURN): PackStage.UNCONFIRMED,
         (PackStage.OFFERED, Trigger.LANDED): PackStage.OVER,  # The sender has withdrawn it.
         (PackStage.UNCONFIRMED, Trigger.LANDED): PackStage.UNPACKING,
     },
-    Mode.READ: {
+    CopyMode.READ: {
         (PackStage.OFFERED, Trigger.TURN): PackStage.COPYING,
         (PackStage.COPYING, Trigger.MOVED): PackStage.UNCONFIRMED,
         (PackStage.UNCONFIRMED, Trigger.LANDED): PackStage.UNPACKING,
     },
-    Mode.TWO_SIDED: {
+    CopyMode.TWO_SIDED: {
         (PackStage.OFFERED, Trigger.TURN): PackStage.COPYING,
         (PackStage.OFFERED, Trigger.LANDED): PackStage.OFFERED,  # A send may end before its receive has begun,
         (PackStage.COPYING, Trigger.LANDED): PackStage.COPYING,  # or ended. The pack keeps the news until then.
@@ -83,7 +83,7 @@ RECEIVING: Transitions = {
 }
 
 
-def next_stage(table: Transitions, mode: Mode, stage: PackStage, trigger: Trigger) -> PackStage:
+def next_stage(table: Transitions, mode: CopyMode, stage: PackStage, trigger: Trigger) -> PackStage:
     if (stage, trigger) not in table[mode]:
         raise PlanError(f"the peer broke the protocol: {trigger} came for a pack that is {stage}")
     return table[mode][stage, trigger]

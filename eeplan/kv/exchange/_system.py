@@ -115,9 +115,8 @@ class ExchangeSystem:
             return True
         machine = self._machine(cluster.nodes[move.node])
         watch = machine.connections[move.what.number].watch
-        return watch is Watch.AWAITED or (
-            watch is Watch.RESTING and len(machine.connections) > machine.settings.keep_peers
-        )
+        would_be_evicted = watch is Watch.RESTING and len(machine.connections) > machine.settings.keep_peers
+        return watch is Watch.AWAITED or would_be_evicted
 
     def _of_node(self, cluster: ExchangeCluster, number: int) -> Iterator[ExchangeMove]:
         node = cluster.nodes[number]
@@ -131,7 +130,7 @@ class ExchangeSystem:
         for end, stream in sorted(cluster.streams.items(), key=lambda item: item[0]):
             if end.node == number and stream.messages:
                 yield ExchangeMove(Kind.CERTAIN, number, "hears", end)
-        if stage := next((task for task in node.tasks if isinstance(task, p.Stage)), None):
+        if stage := next((task for task in node.tasks if isinstance(task, p.StagePack)), None):
             yield ExchangeMove(Kind.CERTAIN, number, "stages", stage)
         for task in _next_copies(node):
             yield from self._of_copy(cluster, number, task)
@@ -151,7 +150,7 @@ class ExchangeSystem:
         for use in in_progress:
             yield ExchangeMove(Kind.FAULT, number, "cancels", use)
 
-    def _of_copy(self, cluster: ExchangeCluster, number: int, task: p.Move) -> Iterator[ExchangeMove]:
+    def _of_copy(self, cluster: ExchangeCluster, number: int, task: p.MovePack) -> Iterator[ExchangeMove]:
         remote = cluster.nodes[number].links[task.pack.link]
         if remote is None or not self._turn(cluster).reaches(remote):
             yield ExchangeMove(Kind.CERTAIN, number, "gives a copy up", task)
@@ -186,7 +185,7 @@ class ExchangeSystem:
                 turn.copy(number, *what)
             case "gives a copy up":
                 turn.give_up(number, what)
-                turn.report(number, p.Moved(what.pack, "the copy failed"))
+                turn.report(number, p.PackMoved(what.pack, "the copy failed"))
             case "gets a late write":
                 turn.land(what)
             case "times out":
@@ -199,9 +198,9 @@ class ExchangeSystem:
             case "restarts":
                 turn.restart(number, self._machines.number(self._first[number]))
             case "sleeps":
-                turn.report(number, p.Slept())
+                turn.report(number, p.Unregistered())
             case "wakes":
-                turn.report(number, p.Woke(self._first[number].profile))
+                turn.report(number, p.Registered(self._first[number].profile))
         return turn
 
     def _blamed(self, cluster: ExchangeCluster, move: ExchangeMove) -> ExchangeCluster:
@@ -221,10 +220,10 @@ class ExchangeSystem:
         return cluster._replace(hit_nodes=cluster.hit_nodes | {node})
 
 
-def _next_copies(node: Node) -> list[p.Move]:
+def _next_copies(node: Node) -> list[p.MovePack]:
     """The first copy on each link."""
-    first: dict[p.LinkId, p.Move] = {}
+    first: dict[p.LinkId, p.MovePack] = {}
     for task in node.tasks:
-        if isinstance(task, p.Move):
+        if isinstance(task, p.MovePack):
             first.setdefault(task.pack.link, task)
     return list(first.values())

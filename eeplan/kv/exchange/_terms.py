@@ -20,7 +20,7 @@ from eeplan.kv._sections import Section, plan_sections
 _SLOTS_IN_PLACE = 2  # A step in place never passes through its slot, so it may be this many slots long.
 
 
-class Mode(enum.Enum):
+class CopyMode(enum.Enum):
     WRITE = "write"  # The sender copies.
     READ = "read"  # The receiver copies.
     TWO_SIDED = "two-sided"  # The sender sends, and the receiver receives.
@@ -80,10 +80,10 @@ class Terms:
         _same("model", self.prefill.holding.model, self.decode.holding.model)
 
     @functools.cached_property
-    def mode(self) -> Mode:
+    def mode(self) -> CopyMode:
         if self.prefill.min_piece is None or self.decode.min_piece is None:
-            return Mode.TWO_SIDED
-        return Mode.WRITE if self.decode.push else Mode.READ
+            return CopyMode.TWO_SIDED
+        return CopyMode.WRITE if self.decode.push else CopyMode.READ
 
     @property
     def slot_bytes(self) -> int:
@@ -102,7 +102,7 @@ class Terms:
             parts = tuple(part.nbytes for part in self.prefill.holding.model.group(leg.group).parts)
             memories = self.prefill.holding.memory, self.decode.holding.memory
             for section in plan_sections(leg, *memories, parts, self.slot_bytes):
-                if self.mode is not Mode.TWO_SIDED and section.has_pieces_of(self.decode.min_piece or 0):
+                if self.mode is not CopyMode.TWO_SIDED and section.has_pieces_of(self.decode.min_piece or 0):
                     in_place.append(section)
                 else:
                     staged.append(section)

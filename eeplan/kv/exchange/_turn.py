@@ -60,7 +60,7 @@ class Machines:
 
 
 def link_of(task: Task) -> p.LinkId:
-    return task.link if isinstance(task, p.Unlink) else task.pack.link
+    return task.link if isinstance(task, p.CloseLink) else task.pack.link
 
 
 def cells_of(legs: list[Leg] | tuple[Leg, ...]) -> tuple[Cell, ...]:
@@ -119,9 +119,9 @@ class MoveInPlay:
     def _apply(self, number: int, effect: p.Effect) -> None:
         node = self.node(number)
         match effect:
-            case p.Arm(timer, None):
+            case p.SetTimer(timer, None):
                 self.change(number, timers=node.timers.without(timer))
-            case p.Arm(timer, seconds) if seconds is not None:
+            case p.SetTimer(timer, seconds) if seconds is not None:
                 self.change(number, timers=node.timers.set(timer, seconds))
             case p.Send(peer, message):
                 self._send(SocketEnd(number, node.life, peer), message)
@@ -136,17 +136,17 @@ class MoveInPlay:
                     SocketEnd(number, node.life, link.peer),
                     p.Hello(self._machines.states[node.machine].profile, card, 0),
                 )
-            case p.Link(link, card):
+            case p.OpenLink(link, card):
                 other, life, *theirs = map(int, card.split())
                 self.change(number, links=node.links.set(link, LinkEnd(other, life, p.LinkId(*theirs))))
-                self._pending.append((number, p.Linked(link)))
-            case p.Stage() | p.Move() | p.Unlink():
+                self._pending.append((number, p.LinkOpened(link)))
+            case p.StagePack() | p.MovePack() | p.CloseLink():
                 self.change(number, tasks=(*node.tasks, effect))
             case p.Retire(generation):
                 self.change(number, retired=node.retired | {generation})
             case p.End():
                 self._end_use(number, effect)
-            case p.Release(use):
+            case p.EndQuarantine(use):
                 self.change(number, uses=node.uses.set(use, Use(ended=True)))
 
     def _end_use(self, number: int, end: p.End) -> None:
@@ -161,13 +161,13 @@ class MoveInPlay:
     def _tidy(self, number: int) -> None:
         """Close the links that have no copy left, and destroy the retired generations that have no link."""
         node = self.node(number)
-        moving = {task.pack.link for task in node.tasks if isinstance(task, p.Move)}
+        moving = {task.pack.link for task in node.tasks if isinstance(task, p.MovePack)}
         for task in node.tasks:
-            if isinstance(task, p.Unlink) and task.link not in moving:
+            if isinstance(task, p.CloseLink) and task.link not in moving:
                 self.take(number, task)
                 self.change(number, links=self.node(number).links.without(task.link))
                 self._forget_writes(w for w in self._writes_to(number) if w.two_sided and w.link == task.link)
-                self._pending.append((number, p.Unlinked(task.link)))
+                self._pending.append((number, p.LinkClosed(task.link)))
         node = self.node(number)
         in_use = {link.generation for link in (*node.links, *map(link_of, node.tasks))}
         for generation in sorted(node.retired - in_use):
@@ -231,15 +231,15 @@ class MoveInPlay:
     def _slot(self, number: int, link: p.LinkId, slot: int) -> Contents:
         return self.node(number).staging.get((link.generation, slot), (None,))
 
-    def stage(self, number: int, task: p.Stage) -> None:
+    def stage(self, number: int, task: p.StagePack) -> None:
         self.take(number, task)
         if number < self._properties.senders:
             self._fill(number, task.pack.link, task.slot, self._read(number, _cells(task.step)))
         else:
             self._write(number, _cells(task.step), self._slot(number, task.pack.link, task.slot))
-        self.report(number, p.Staged(task.pack))
+        self.report(number, p.PackStaged(task.pack))
 
-    def copy(self, number: int, task: p.Move, other: p.Move | None) -> None:
+    def copy(self, number: int, task: p.MovePack, other: p.MovePack | None) -> None:
         """Carry out a copy. On a two-sided transport `task` is the send, and `other` the receive."""
         remote = self.node(number).links[task.pack.link]
         assert remote is not None
@@ -251,12 +251,12 @@ class MoveInPlay:
         else:
             self._write(target.node, _cells(task.in_place), self._read(source.node, _cells(task.in_place)))
         self.take(number, task)
-        self.report(number, p.Moved(task.pack))
+        self.report(number, p.PackMoved(task.pack))
         if other:
             self.take(remote.node, other)
-            self.report(remote.node, p.Moved(other.pack))
+            self.report(remote.node, p.PackMoved(other.pack))
 
-    def give_up(self, number: int, task: p.Move) -> None:
+    def give_up(self, number: int, task: p.MovePack) -> None:
         """Leave a copy's bytes on their way."""
         self.take(number, task)
         cells = task.in_place and _cells(task.in_place)
@@ -287,7 +287,7 @@ class MoveInPlay:
         """A new process takes the old one's place, and goes on with the calls that were not yet made."""
         node = self.node(number)
         for task in node.tasks:
-            if isinstance(task, p.Move):
+            if isinstance(task, p.MovePack):
                 self.give_up(number, task)
         self._forget_writes(self._writes_to(number))
         for end in sorted(end for end in self.cluster.streams if end.node == number):

@@ -115,7 +115,9 @@ class ServerPair:
         """A rank of the stage that samples. The first rank alone has all of the row, and serves decode's first."""
         prefill = self.routes.prefill
         decode = self.routes.decode
-        return (prefill.pp - 1) * prefill.tp + rank % decode.tp * prefill.tp // decode.tp
+        last_stage = (prefill.pp - 1) * prefill.tp
+        tp_rank = rank % decode.tp
+        return last_stage + tp_rank * prefill.tp // decode.tp
 
     def contacts(self, rank: int, room: int) -> frozenset[int]:
         """The prefill ranks on which decode `rank` opens a room. A replica that nobody reads must hear of it too."""
@@ -197,7 +199,7 @@ class ServerPair:
         if page_size(routes.prefill) == page_size(routes.decode):
             # A ragged end would be a copy of its own, and a page that is one cell moves only when it is complete.
             # The rest of the last page is this request's on both sides.
-            stop += -stop % page_size(routes.decode)
+            stop = ceil_div(stop, page_size(routes.decode)) * page_size(routes.decode)
         src: dict[str, Table] = {}
         dst: dict[str, Table] = {}
         for group in routes.model.groups:

@@ -88,9 +88,8 @@ class PrefillRoom:
             return self.failed(RoomFailure(str(error)))
         if any(opener.message.prompt != self.prompt for opener in self.openers):
             lengths = f"{self.prompt.length} and {first.length} tokens"
-            return self.failed(
-                RoomFailure(f"prefill and decode got different prompts ({lengths}) for one bootstrap_room")
-            )
+            reason = f"prefill and decode got different prompts ({lengths}) for one bootstrap_room"
+            return self.failed(RoomFailure(reason))
         if {opener.message.rank for opener in self.openers} != pair.openers(self.rank, self.number):
             return self, ()
         return attrs.evolve(self, pair=pair), ()

@@ -62,7 +62,8 @@ class DecodeManager(Manager):
         try:
             server = _registry.look_up(address)
             with self.channel.lock:
-                self.channel.watch(server.ranks[0][0])  # so that the entry goes when the server does
+                first_instance = server.ranks[0]
+                self.channel.watch(first_instance[0])  # so that the entry goes when the server does
                 self.prefill_info_table[address] = server
         except ExecError as error:
             log.warning("%s", error)

@@ -175,7 +175,7 @@ def _deepseek_v4(server: PoolSettings, pool: Any, layers: Sequence[int], table: 
         raise refuse("DeepSeek-V4.1, or a DeepSeek-V4 whose window is a ring for each request")
     for index, layer in enumerate(pool.stage_layer_ids):
         yield whole_pages(layer, window, window.kv_buffer[index], WINDOW, pool.swa_page_size // window.page_size)
-        ratio, number, compressed = pool.layer_mapping[layer][:3]
+        ratio, number, compressed, *_ = pool.layer_mapping[layer]
         if not ratio:
             continue
         yield whole_pages(layer, compressed, compressed.kv_buffer[number], table)
@@ -192,9 +192,8 @@ def _compressor(server: PoolSettings, layer: int, states: Any) -> Buffers:
     """The last inputs of a compressor: a ring for each request, or one beside each page of the window."""
     rows = states.kv_score_buffer.kv_score
     if states.request_scoped:
-        return Buffers(
-            layer, 1, {"inputs": as_cells(rows, 1 if states.online else states.ratio)}, "c128_state", "state"
-        )
+        rows_per_request = 1 if states.online else states.ratio
+        return Buffers(layer, 1, {"inputs": as_cells(rows, rows_per_request)}, "c128_state", "state")
     return Buffers(layer, 1, {"inputs": as_cells(rows, states.ring_size)}, WINDOW, tokens_per_cell=server.page_size)
 
 

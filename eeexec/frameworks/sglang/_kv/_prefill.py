@@ -104,7 +104,8 @@ class PrefillManager(Manager):
 
     def on_tick(self) -> None:
         self._tell_first_stage()
-        while self._failed_at and time.monotonic() - next(iter(self._failed_at.values())) > self.bootstrap_seconds:
+        forget_before = time.monotonic() - self.bootstrap_seconds
+        while self._failed_at and next(iter(self._failed_at.values())) < forget_before:
             number, _ = self._failed_at.popitem(last=False)
             del self._rooms[number]
 

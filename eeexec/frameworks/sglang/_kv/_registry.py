@@ -106,17 +106,16 @@ def look_up(address: str) -> PrefillServer:
         return tuple(Endpoint(str(entry["rank_ip"]), int(entry["rank_port"])) for entry in entries)
 
     try:
-        server = route(-1, -1, -1, -1)
+        server = route(-1, -1, -1, -1)  # No rank: the answer describes the server.
         if (backend := server.get("transfer_backend")) != BACKEND:
             raise ExecError(f"prefill at {address} uses SGLang's own {backend} back end; start it with EEPLAN=kv too")
+        host = NetworkAddress.parse(address).host
         return PrefillServer(
             dp_size=server["dp_size"],
             follow_bootstrap_room=server["follow_bootstrap_room"],
             description=server["kv_layout"],
             ranks=tuple(ranks_of(dp_rank) for dp_rank in range(server["dp_size"])),
-            api_address=NetworkAddress(
-                NetworkAddress.parse(address).host, server["prefill_http_port"]
-            ).to_host_port_str(),
+            api_address=NetworkAddress(host, server["prefill_http_port"]).to_host_port_str(),
         )
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise ExecError(f"{address} is not SGLang's bootstrap server ({error!r}); check bootstrap_port") from error

@@ -42,9 +42,9 @@ class Room(Generic[State]):
         self._move = move
         self._deadline: tuple[RoomStatus, float, str] | None = None
 
-    def apply(self, step: tuple[State, Effects]) -> None:
+    def apply(self, transition: tuple[State, Effects]) -> None:
         before = self.state
-        self.state, effects = step
+        self.state, effects = transition
         try:
             for effect in effects:
                 if isinstance(effect, Tell):
@@ -55,7 +55,7 @@ class Room(Generic[State]):
                 elif posted := self._move(effect):
                     self.handles.append(posted)
         except (PlanError, ExecError) as error:
-            self.state = before  # The step has not happened, so it must not count towards a success.
+            self.state = before  # It has not happened, so it must not count towards a success.
             self.fail(RoomFailure(str(error)))
 
     def fail(self, failure: RoomFailure) -> None:

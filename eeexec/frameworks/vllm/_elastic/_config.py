@@ -7,7 +7,7 @@ from eeplan import PlanError, elastic
 
 # For the pause, which may compile and capture, and for the steps before it.
 PAUSE_SECONDS = 1800.0
-# An engine leaves the deadline of a preparation to the desk, which has it from the request.
+# An engine leaves the deadline of a preparation to the scaler, which has it from the request.
 ENGINE_DEADLINES = elastic.Deadlines(prepare=86_400.0, step=PAUSE_SECONDS, roll_call=2 * PAUSE_SECONDS)
 
 

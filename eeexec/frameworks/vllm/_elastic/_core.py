@@ -11,7 +11,7 @@ from vllm.v1.engine.core import DPEngineCoreProc
 
 from eeexec.elastic import MemberDriver
 from eeexec.elastic._attempt import meet
-from eeexec.elastic._store import found
+from eeexec.elastic._store import write_first_ledger
 from eeexec.errors import ExecError
 from eeexec.frameworks.vllm._elastic import _config
 from eeexec.frameworks.vllm._elastic._attempt import CoreAttempt, execute
@@ -81,7 +81,7 @@ class ElasticCore(DPEngineCoreProc):  # type: ignore[misc]
         super()._init_data_parallel(vllm_config)  # Every rank has come by its end.
         if others := sorted(set(world.ids) - set(lines(store, FOUNDERS))):
             raise ExecError(f"this rank has EEPLAN=elastic, and ranks {others} do not; set it on every rank or on none")
-        if not found(store, world):
+        if not write_first_ledger(store, world):
             raise ExecError("the ranks differ in their experts or their parallel sizes; start them with the same flags")
         self._start_driver(access, None)
 

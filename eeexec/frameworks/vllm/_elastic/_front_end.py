@@ -1,4 +1,4 @@
-"""One rank's front end: it passes requests for a size to the desk, and follows the status that the desk publishes."""
+"""One rank's front end: it passes requests for a size to the scaler, and follows the status that it publishes."""
 
 import asyncio
 import json
@@ -11,8 +11,8 @@ from eeexec.elastic._store import peek
 from eeexec.errors import ExecError
 from eeexec.frameworks._interface import need
 from eeexec.frameworks.vllm._elastic import _config, _stores
-from eeexec.frameworks.vllm._elastic._desk import Desk
-from eeexec.frameworks.vllm._elastic._stores import Answer, DeskStatus, LedgerAccess, ScaleRequest
+from eeexec.frameworks.vllm._elastic._scaler import Scaler
+from eeexec.frameworks.vllm._elastic._stores import Answer, LedgerAccess, ScaleRequest, ScalerStatus
 from eeexec.groups import connect_store
 from eeplan import PlanError
 from eeplan._values import MAX_RANKS, seconds, whole
@@ -38,9 +38,9 @@ class FrontEnd:
         self._parallel_config = engine.vllm_config.parallel_config
         self._access = LedgerAccess.of(self._parallel_config, joins=_config.is_joiner())
         self._store: Any = connect_store(self._access.host, self._access.port, _STORE_SECONDS)
-        self._desk = Desk(self._client, self._access) if self._parallel_config.data_parallel_rank == 0 else None
-        if self._desk:
-            at_exit(self._desk, Desk.close)
+        self._scaler = Scaler(self._client, self._access) if self._parallel_config.data_parallel_rank == 0 else None
+        if self._scaler:
+            at_exit(self._scaler, Scaler.close)
         self._drained_at = 0  # The last epoch for which it has said so.
         self._following = asyncio.Lock()
         self._follower = asyncio.create_task(self._follow())
@@ -76,8 +76,8 @@ class FrontEnd:
         await asyncio.to_thread(self._store.delete_key, key)
         return Answer(*json.loads(text))
 
-    async def status(self) -> DeskStatus:
-        return DeskStatus(*json.loads(await asyncio.to_thread(self._store.get, _stores.STATUS)))
+    async def status(self) -> ScalerStatus:
+        return ScalerStatus(*json.loads(await asyncio.to_thread(self._store.get, _stores.STATUS)))
 
     async def _follow(self) -> None:
         while True:
@@ -88,7 +88,7 @@ class FrontEnd:
                 return
             await asyncio.sleep(_POLL_SECONDS if status.epoch else _IDLE_POLL_SECONDS)
 
-    async def _follow_once(self) -> DeskStatus:
+    async def _follow_once(self) -> ScalerStatus:
         async with self._following:
             status = await self.status()
             member = self._access.member

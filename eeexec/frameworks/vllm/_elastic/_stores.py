@@ -14,7 +14,7 @@ _PREFIX = "eeplan/vllm/1/"  # 1 is the version of the format.
 # In the first store.
 FOUNDERS = f"{_PREFIX}founders"  # A line for each first rank that has this part.
 REQUESTS = f"{_PREFIX}requests"  # A queue of `ScaleRequest`s.
-STATUS = f"{_PREFIX}status"  # The `DeskStatus`.
+STATUS = f"{_PREFIX}status"  # The `ScalerStatus`.
 
 
 def answer_key(request_id: str) -> str:
@@ -49,7 +49,7 @@ class Answer(NamedTuple):
     message: str
 
 
-class DeskStatus(NamedTuple):
+class ScalerStatus(NamedTuple):
     """`report` is for the operator. The rest tells each front end what to do, by member id."""
 
     report: dict[str, Any]

@@ -52,7 +52,7 @@ class _Preparation(threading.Thread):
 
 
 _latest: _Preparation | None = None
-_for_good = ExitStack()
+_never_exited = ExitStack()
 
 
 def _fenced(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -73,7 +73,7 @@ def _set_up(vllm_config: Any) -> None:
         for name in names:
             setattr(module, name, _fenced(getattr(module, name)))
     # The current configuration is one variable for all threads. A late one must not put back None under another.
-    _for_good.enter_context(need("vllm", "vllm.config:set_current_vllm_config")(vllm_config))
+    _never_exited.enter_context(need("vllm", "vllm.config:set_current_vllm_config")(vllm_config))
 
 
 def start_preparing(worker: Any, request: Any, use_all2all: bool) -> None:

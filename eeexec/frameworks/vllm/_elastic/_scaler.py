@@ -21,7 +21,7 @@ from eeplan.elastic._scale import ScaleAction, ScaleOutcome, draining, may_commi
 
 @attrs.define
 class _OpenAttempt:
-    """One attempt."""
+    """A resize that is under way, and what was asked for."""
 
     resize: elastic.Resize
     request: ScaleRequest
@@ -32,7 +32,7 @@ class _OpenAttempt:
     reason: str = ""
 
 
-class Desk:
+class Scaler:
     def __init__(self, client: Any, access: LedgerAccess) -> None:
         self._client = client
         self._parallel_config = client.vllm_config.parallel_config
@@ -43,18 +43,18 @@ class Desk:
         self._coordinator = CoordinatorDriver(access.host, access.port)
         self._attempt: _OpenAttempt | None = None
         self._waiting: list[ScaleRequest] = []
-        self._serving_store: Any = None
-        self._largest = self._coordinator.world.size
-        self._last: dict[str, Any] = {
+        self._serving_store: Any = None  # The groups that serve met in it, so it must stay open.
+        self._largest_size = self._coordinator.world.size
+        self._last_report: dict[str, Any] = {
             "phase": "idle",
             "epoch": None,
             "error": None,
             "requested_data_parallel_size": None,
         }
         self._failure = Answer(ScaleOutcome.FAILED.value, "the deployment has failed")
-        self._published: _stores.DeskStatus | None = None
+        self._published: _stores.ScalerStatus | None = None
         self._closed = threading.Event()
-        self._thread = threading.Thread(target=self._serve, name="eeplan-desk", daemon=True)
+        self._thread = threading.Thread(target=self._serve, name="eeplan-scaler", daemon=True)
         self._thread.start()
 
     def close(self) -> None:
@@ -103,7 +103,7 @@ class Desk:
         resize = coordinator.resize(request.size, hold=True, ports=[store.port])
         store.set(_stores.TERMS, json.dumps(JoinTerms(self._access.port, list(resize.after.ids))))
         self._attempt = _OpenAttempt(resize, request, store)
-        self._largest = max(self._largest, request.size)
+        self._largest_size = max(self._largest_size, request.size)
 
     def _answer_waiting(self) -> None:
         coordinator = self._coordinator
@@ -175,17 +175,16 @@ class Desk:
         self._store.delete_key(_stores.drained_key(attempt.resize.epoch))
         state = self._coordinator.state
         world = self._coordinator.world
-        self._last = self._attempt_report(attempt, "completed")
+        self._last_report = self._attempt_report(attempt, "completed")
         if state.idle and world == attempt.resize.after:
             self._serving_store = attempt.store
             _config.adopt(self._parallel_config, world)
             return
-        outcome, reason = attempt.called_off or Answer(
-            ScaleOutcome.FAILED.value, _with_ranks(attempt.reason, attempt.resize)
-        )
+        failed = Answer(ScaleOutcome.FAILED.value, _with_ranks(attempt.reason, attempt.resize))
+        outcome, reason = attempt.called_off or failed
         sequel = f"size {world.size} serves on" if state.idle else f"the deployment's status is {state.status.value}"
         self._failure = Answer(outcome, f"could not scale to {attempt.request.size}: {reason}; {sequel}")
-        self._last |= {"phase": "failed", "error": self._failure.message}
+        self._last_report |= {"phase": "failed", "error": self._failure.message}
         self._log.error("[Elastic EP] %s", self._failure.message)
 
     # The status
@@ -198,7 +197,7 @@ class Desk:
     def _publish(self) -> None:
         state = self._coordinator.state
         size = self._coordinator.world.size
-        report = self._last
+        report = self._last_report
         in_use = size
         epoch = 0
         if attempt := self._attempt:
@@ -206,11 +205,11 @@ class Desk:
             report = self._attempt_report(attempt, "committing" if is_prepared else "preparing")
             in_use = len(attempt.resize.bridge)
             epoch = attempt.resize.epoch
-        report = report | {"data_parallel_size": size, "removable_ranks": list(range(in_use, self._largest))}
+        report = report | {"data_parallel_size": size, "removable_ranks": list(range(in_use, self._largest_size))}
         drains = draining(state, everyone=self._everyone_drains)
         have_left = [member for member in state.removable if member not in self._coordinator.world.ids]
         retired = (*have_left, *draining(state, everyone=False))
-        status = _stores.DeskStatus(report, epoch, list(drains), list(retired))
+        status = _stores.ScalerStatus(report, epoch, list(drains), list(retired))
         if status != self._published:
             self._store.set(_stores.STATUS, json.dumps(status))
             self._published = status

@@ -20,10 +20,11 @@ from eeplan.kv.exchange._settings import SLOTS
 from eeplan.kv.exchange._terms import Profile
 
 _NPU_ALIGNMENT = 2 * 2**20
-_LINK_DESCRIPTORS = {"nixl": 4, "mooncake": 5}  # 12 for any other
+_FILE_DESCRIPTORS = {"nixl": 4, "mooncake": 5}  # the most that one link opens
+_MOST_FILE_DESCRIPTORS = 12  # on any other transport
 
 
-class Engine:
+class Generation:
     _staging: torch.Tensor
 
     def __init__(self, cache: Cache, profile: Profile, *, sending: bool, host: str, timeout: float) -> None:
@@ -43,7 +44,8 @@ class Engine:
                 kind = TRANSPORTS[self._profile.transport]
                 self._staging = _allocate(SLOTS * self._profile.slot_bytes, self._cache.device)
                 regions: tuple[kv.Region, ...] = ()
-                if kind.min_piece is not None:
+                copies_by_address = kind.min_piece is not None
+                if copies_by_address:
                     extents = [*self._cache.extents(), *extents_of(self._staging)]
                     most = HCCL_REGIONS if self._cache.device.type == "npu" else None
                     regions = kv.plan_regions(extents, max_regions=most).regions
@@ -60,11 +62,12 @@ class Engine:
             del self._staging
 
     def hello(self, link: p.LinkId) -> p.Hello:
-        need_descriptors((len(self._cards) + 1) * _LINK_DESCRIPTORS.get(self._profile.transport, 12))
+        opening = len(self._cards) + 1
+        need_descriptors(opening * _FILE_DESCRIPTORS.get(self._profile.transport, _MOST_FILE_DESCRIPTORS))
         self._cards[link] = self.open().card()
         return p.Hello(self._profile, self._cards[link], self._staging.data_ptr())
 
-    def link(self, effect: p.Link) -> None:
+    def link(self, effect: p.OpenLink) -> None:
         if effect.link not in self._cards:
             raise ExecError("there was no hello")
         try:
@@ -80,7 +83,7 @@ class Engine:
         if link in self._links:
             self._links.pop(link).close()
 
-    def stage(self, effect: p.Stage) -> None:
+    def stage(self, effect: p.StagePack) -> None:
         """Pack or unpack, and wait for the device to finish: engines and peers know nothing of streams."""
         arenas = self._cache._arenas
         copy = arenas.gather if self._sending else arenas.scatter
@@ -89,7 +92,7 @@ class Engine:
         if not self._staging.is_cpu:
             torch.get_device_module(self._cache.device).current_stream().synchronize()
 
-    def move(self, effect: p.Move) -> None:
+    def move(self, effect: p.MovePack) -> None:
         link = self._links[effect.pack.link]
         if effect.in_place is not None:
             link.move(effect.in_place.descriptors())

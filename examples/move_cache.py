@@ -32,7 +32,8 @@ def cells(model, past):
             if group.kind != "state":
                 found[group.name, number] = [tensor[0].transpose(0, 1) for tensor in (layer.keys, layer.values)]
                 continue
-            conv, state = layer.conv_states[0][..., 1:], layer.recurrent_states[0]  # The oldest input is never read.
+            conv = layer.conv_states[0][..., 1:]  # The oldest input is never read.
+            state = layer.recurrent_states[0]
             values = state.shape[1] * state.shape[3]
             keys = (conv.shape[1] - values) // 2
             query, key, value = (part.unflatten(1, (group.heads, -1)) for part in conv.split([keys, keys, values], 1))
@@ -56,7 +57,8 @@ def pairs(cache, table, whole, tokens):
 
 def rank_main(me, transfer, shards):
     """One rank: prefill's come first and get their pages; decode's start empty and return theirs."""
-    routes, store = transfer.routes, me.store()
+    routes = transfer.routes
+    store = me.store()
     if me.rank < routes.prefill.ranks:
         tensors = {key: [torch.from_numpy(page) for page in pages] for key, pages in shards[me.rank].items()}
         with Sender(Cache(routes.model, routes.prefill, me.rank, tensors), timeout=TIMEOUT) as sender:
@@ -101,7 +103,8 @@ def move(routes, past, tokens, *, damaged=False):
 def compare(network, prompt, prefill, decode, new_tokens=24):
     """Greedy tokens from `transformers` alone, from the moved cache, and from a damaged one."""
     routes = kv.plan_routes(Model.from_hf_config(network.config.to_dict(), dtype="float32"), prefill, decode)
-    past, tokens = network(prompt[:, :-1], use_cache=True).cache, prompt.shape[1] - 1
+    past = network(prompt[:, :-1], use_cache=True).cache
+    tokens = prompt.shape[1] - 1
     caches = {"alone": None, "moved": move(routes, past, tokens), "damaged": move(routes, past, tokens, damaged=True)}
     options = {"attention_mask": torch.ones_like(prompt), "max_new_tokens": new_tokens, "do_sample": False}
     return {

@@ -41,8 +41,9 @@ def main(args: argparse.Namespace, stack: ExitStack) -> int:
     with Cluster(model, 2, launcher=launcher) as cluster:
         requests = resize_under_traffic(Traffic(cluster, prompts(model), args.tokens), kill=args.kill)
     print(*cluster.notices, sep="\n")
-    for request in requests[: len(fixed)] if (words := tokenizer(model)) else ():
-        print(repr(words.decode(request.tokens)))
+    if words := tokenizer(model):
+        for request in requests[: len(fixed)]:
+            print(repr(words.decode(request.tokens)))
     same, shared, tokens = agreement(requests, fixed)
     print(f"{sum(request.done for request in requests)} of {len(requests)} requests finished")
     print(f"{same} equal the fixed run's; {shared} of {tokens} tokens come before any difference")

@@ -65,10 +65,10 @@ def write_tiny(folder: str) -> str:
     shapes = {"embed_tokens": (64, 32), "norm": (32,)}
     shapes |= {f"layers.{index}.{name}": shape for index in range(2) for name, shape in layer.items()}
     random = torch.Generator().manual_seed(0)
-    weights = {
-        f"model.{name}.weight": torch.randn(shape, generator=random) * 0.25 + (len(shape) == 1)
-        for name, shape in shapes.items()
-    }
+    weights = {}
+    for name, shape in shapes.items():
+        mean = 1.0 if name.endswith("norm") else 0.0
+        weights[f"model.{name}.weight"] = torch.randn(shape, generator=random) * 0.25 + mean
     Path(folder, "config.json").write_text(json.dumps(config))
     save_file(weights, Path(folder, "model.safetensors"), {"format": "pt"})
     return folder

@@ -1,5 +1,6 @@
 """The front end: it holds the store and the coordinator, starts engines, and sees each request through."""
 
+import math
 import socket
 import tempfile
 import time
@@ -9,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from eeexec.elastic import CoordinatorDriver
 from eeexec.errors import ExecError
@@ -32,6 +33,14 @@ class Request:
     done: bool = False
 
 
+class Message(NamedTuple):
+    """Anything that an engine sends but a token."""
+
+    member: int
+    kind: str
+    value: Any = None
+
+
 class Cluster:
     """`size` engines, each with slots for half of the experts. `world` holds more fields of its `World`."""
 
@@ -47,17 +56,18 @@ class Cluster:
     ) -> None:
         self.config = Checkpoint(model).config
         experts = self.config.num_local_experts
-        first = elastic.World.of(size, **{"experts": experts, "slots_per_rank": -(-experts // 2), **world})
+        first = elastic.World.of(size, **{"experts": experts, "slots_per_rank": math.ceil(experts / 2), **world})
         self.requests: list[Request] = []
         self.notices: list[elastic.Notice] = []
-        self.reports: list[tuple[Any, ...]] = []  # (member, kind, ...) for all that engines send but tokens.
+        self.reports: list[Message] = []
         self.store = serve_store()
         self.coordinator = CoordinatorDriver("127.0.0.1", self.store.port, first, deadlines=deadlines)
         self._folder = tempfile.TemporaryDirectory()  # Private, since what comes through its socket is unpickled.
         address = str(Path(self._folder.name, "socket"))
         self._listener = socket.create_server(address, family=socket.AF_UNIX)
         self._settings = Settings(model, self.store.port, address, deadlines)
-        self._launcher, self._target = launcher or Processes(), target
+        self._launcher = launcher or Processes()
+        self._target = target
         self._kills: dict[int, Kill] = {}
         self._lines: dict[int, Connection] = {}
         try:
@@ -80,20 +90,22 @@ class Cluster:
         return self.requests[-1]
 
     def kill(self, member: int) -> None:
-        self._kills.pop(member, lambda: None)()
+        if kill := self._kills.pop(member, None):
+            kill()
 
     def sleep(self, level: int = 1) -> list[Any]:
         """Each engine's report. While they step, one engine is told, and its next step tells the rest."""
         sleep.plan_sleep(sleep.Worker(), level=level)  # Refuses a bad level before it enters a collective.
         members = self._running()
-        awake = all(self.reported("awake")[-1:])
-        return self._ask(members[:1] if awake else members, ("sleep", level))
+        said = self.reported("awake")
+        are_stepping = said[-1] if said else True
+        return self._ask(members[:1] if are_stepping else members, ("sleep", level))
 
     def wake(self, tags: tuple[str, ...] | None = None) -> list[Any]:
         return self._ask(self._running(), ("wake", tags))
 
     def reported(self, kind: str) -> list[Any]:
-        return [report[-1] for report in self.reports if report[1] == kind]
+        return [report.value for report in self.reports if report.kind == kind]
 
     def run_until(self, done: Callable[[], object], timeout: float = 600.0) -> None:
         deadline = time.monotonic() + timeout
@@ -144,7 +156,8 @@ class Cluster:
         for line in wait([self._listener, *members], 0.005):
             with suppress(EOFError, ConnectionError):
                 if line is self._listener:
-                    line = Connection(self._listener.accept()[0].detach())
+                    accepted, _ = self._listener.accept()
+                    line = Connection(accepted.detach())
                     self._lines[line.recv()] = line
                 else:
                     self._receive(members[line], line)
@@ -159,7 +172,7 @@ class Cluster:
                         request.times.append(time.monotonic())
                         request.done = done
                     case report:
-                        self.reports.append((member, *report))
+                        self.reports.append(Message(member, *report))
         except (EOFError, OSError):  # It has left or died, and all that it ever sent has been read.
             self._lines.pop(member).close()
             self.coordinator.lost(member)
@@ -171,7 +184,9 @@ class Cluster:
         resize = self.coordinator.state.resize
         leaving = {member.id for member in resize.leaving} if resize else set()
         members = [member for member in self.coordinator.world.ids if member in self._lines and member not in leaving]
-        for number, request in unfinished if members else ():
+        if not members:
+            return
+        for number, request in unfinished:
             if request.member not in self._lines:
                 request.member = min(members, key=load.__getitem__)
                 load[request.member] += 1

@@ -24,7 +24,8 @@ from examples.engine.checkpoint import Checkpoint
 from examples.engine.model import Model, Sequence
 from examples.engine.moe import MoE
 
-MAX_REQUESTS, MAX_LENGTH = 8, 256
+MAX_REQUESTS = 8
+MAX_LENGTH = 256
 SLEEP = 2**40  # A step's signal from here up is a sleep level; below, it is the resize vote.
 
 
@@ -38,12 +39,15 @@ class Settings:
 
 class Engine:
     def __init__(self, settings: Settings, member: int, front_end: Connection) -> None:
-        self.front_end, self.checkpoint = front_end, Checkpoint(settings.model)
-        self.model, config = Model(self.checkpoint), self.checkpoint.config
+        self.front_end = front_end
+        self.checkpoint = Checkpoint(settings.model)
+        self.model = Model(self.checkpoint)
+        config = self.checkpoint.config
         self.loads = np.zeros((config.num_hidden_layers, config.num_local_experts))
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
-        self.counters, self.signal = (0, 0, 0), 0
+        self.counters = (0, 0, 0)  # Whether any engine has tokens, the waves of requests so far, and the steps.
+        self.signal = 0
         self.sleeper: Sleeper | None = None
         self.driver = EngineDriver("127.0.0.1", settings.store_port, member, self, deadlines=settings.deadlines)
         weights = [[tuple(map(torch.empty_like, self.checkpoint.expert(0, 0)))] for _ in self.loads]
@@ -56,14 +60,17 @@ class Engine:
 
     def run(self) -> None:
         while self.driver.active:
-            paused, began = self.driver.state.phase is elastic.Phase.SWITCHING, time.monotonic()
+            paused = self.driver.state.phase is elastic.Phase.SWITCHING
+            began = time.monotonic()
             can_step = self.driver.progress(wait=0.01)
             if paused and can_step:
                 self.front_end.send(("pause", time.monotonic() - began))
-            if not can_step:
-                continue
-            self._listen(0 if self.sleeper.state.can_run and (self.counters[0] or self.driver.vote % 2) else 0.005)
-            if self.sleeper.state.can_run:
+            if self.sleeper and not self.sleeper.state.can_run:  # A regroup waits for the wake, so listen for it.
+                self._listen(0.005)
+            elif can_step:
+                any_tokens, _, _ = self.counters
+                must_vote = self.driver.vote % 2 == 1
+                self._listen(0 if any_tokens or must_vote else 0.005)
                 try:
                     self._step()
                 except RuntimeError as error:  # Whichever collective it was, the group is no longer in step.
@@ -84,10 +91,8 @@ class Engine:
 
     @torch.inference_mode()
     def _step(self) -> None:
-        began, free = time.monotonic(), set(range(len(self.cache))) - {it.row for it in self.running}
-        while free and self.waiting:
-            self.running.append(self.waiting.popleft())
-            self.running[-1].row = free.pop()
+        began = time.monotonic()
+        self._admit()
         lengths = [len(it.tokens) - it.cached for it in self.running]
         batch = step.Batch(step.Mode.MIXED, extend_lens=lengths) if lengths else None
         row = step.sync_row(self.sync.config, batch, signal=max(self.signal, self.driver.vote))
@@ -99,22 +104,38 @@ class Engine:
                 hidden = self.model.forward(self.running, self.cache, self.moe)
             self._emit(self.head.replay(len(hidden), hidden).tolist() if lengths else [])
             self.front_end.send(("step", time.monotonic() - began))
-        running, wave, steps = self.counters
-        self.counters = int(decision.any_tokens), wave + (running > decision.any_tokens), steps + decision.any_tokens
+        self._count(decision.any_tokens)
         return self.driver.stepped(decision.signal)
+
+    def _admit(self) -> None:
+        free_rows = set(range(len(self.cache))) - {it.row for it in self.running}
+        while free_rows and self.waiting:
+            sequence = self.waiting.popleft()
+            sequence.row = free_rows.pop()
+            self.running.append(sequence)
+
+    def _count(self, any_tokens: bool) -> None:
+        was_running, wave, steps = self.counters
+        if any_tokens:
+            steps += 1
+        elif was_running:
+            wave += 1
+        self.counters = int(any_tokens), wave, steps
 
     def _emit(self, tokens: list[int]) -> None:
         for sequence, token in zip(list(self.running), tokens, strict=True):
             sequence.cached = len(sequence.tokens)
             sequence.tokens.append(token)
-            if done := len(sequence.tokens) == sequence.limit or token == self.model.config.eos_token_id:
+            done = len(sequence.tokens) == sequence.limit or token == self.model.config.eos_token_id
+            if done:
                 self.running.remove(sequence)
             self.front_end.send(("token", sequence.request, token, done))
 
     # Sleep. All engines do so after the same step, or none does.
 
     def _sleep(self, level: int) -> None:
-        self.signal, resizing = 0, torch.tensor([int(self.sleeper.state.resizing)])
+        self.signal = 0
+        resizing = torch.tensor([int(self.sleeper.state.resizing)])
         dist.all_reduce(resizing, dist.ReduceOp.MAX, self.group.process_group)
         if resizing and not self.sleeper.state.resizing:
             self.front_end.send(("answer", PlanError("another engine is resizing; sleep once that is over")))
@@ -166,7 +187,8 @@ class Engine:
         return self.model.cache(MAX_REQUESTS, MAX_LENGTH, "meta").nbytes
 
     def warm_up(self, kv_memory: int | None) -> None:
-        self.cache = self.model.cache(kv_memory // self.model.cache(1, MAX_LENGTH, "meta").nbytes, MAX_LENGTH)
+        row_bytes = self.model.cache(1, MAX_LENGTH, "meta").nbytes
+        self.cache = self.model.cache(kv_memory // row_bytes, MAX_LENGTH)
         self.head = devices.Graphs(
             self.model.sample,
             lambda rows: (torch.zeros(rows, self.model.config.hidden_size, dtype=self.cache.dtype),),
@@ -175,7 +197,8 @@ class Engine:
         self.head.capture()
 
     def switch(self, world: elastic.World, groups: Mapping[str, Group]) -> None:
-        self.group, top_k = groups["ep"], self.model.config.num_experts_per_tok
+        self.group = groups["ep"]
+        top_k = self.model.config.num_experts_per_tok
         self.config = step.Config(
             device="cpu",
             dp=world.size,

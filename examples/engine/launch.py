@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import shutil
 import socket
+import struct
 import subprocess
 import sys
 import tempfile
@@ -13,9 +14,11 @@ from pathlib import Path
 
 from eeexec.errors import ExecError
 
-ROOT = str(Path(__file__).resolve().parents[2])
+ROOT = str(Path(__file__).resolve().parent.parent.parent)
 Kill = Callable[[], None]
 _SIOCGIFFLAGS = 0x8913
+_IFF_UP = 1
+_IFREQ = struct.Struct("16sH22x")  # An interface's name and its flags.
 
 
 class Processes:
@@ -40,7 +43,8 @@ def _is_up(interface: str) -> bool:
     if sys.platform != "linux":
         return True
     with socket.socket() as control:
-        return bool(fcntl.ioctl(control, _SIOCGIFFLAGS, interface.encode().ljust(40, b"\0"))[16] & 1)
+        _, flags = _IFREQ.unpack(fcntl.ioctl(control, _SIOCGIFFLAGS, _IFREQ.pack(interface.encode(), 0)))
+    return bool(flags & _IFF_UP)
 
 
 def run_isolated(arguments: list[str]) -> int:

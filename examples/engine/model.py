@@ -22,7 +22,8 @@ class Sequence:
 
 class Model:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self.config, self.weights = checkpoint.config, checkpoint.dense()
+        self.config = checkpoint.config
+        self.weights = checkpoint.dense()
         self.head_size = self.config.hidden_size // self.config.num_attention_heads
 
     def cache(self, rows: int, length: int, device: str = "cpu") -> torch.Tensor:
@@ -32,7 +33,8 @@ class Model:
 
     def forward(self, batch: list[Sequence], cache: torch.Tensor, moe: Callable[..., torch.Tensor]) -> torch.Tensor:
         """Each sequence's last hidden state. A pass that fails can be run again: it rewrites the same cache."""
-        config, weights = self.config, self.weights
+        config = self.config
+        weights = self.weights
         tokens = torch.tensor([token for it in batch for token in it.tokens[it.cached :]], dtype=torch.long)
         positions = torch.tensor([at for it in batch for at in range(it.cached, len(it.tokens))])
         angles = positions[:, None, None] / config.rope_theta ** (torch.arange(0, self.head_size, 2) / self.head_size)
@@ -82,5 +84,6 @@ class Model:
 
 def _rotate(x: torch.Tensor, angles: torch.Tensor) -> torch.Tensor:
     low, high = x.float().chunk(2, -1)
-    cos, sin = angles.cos(), angles.sin()
+    cos = angles.cos()
+    sin = angles.sin()
     return torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(x.dtype)

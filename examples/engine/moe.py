@@ -13,7 +13,10 @@ from eeplan import step
 
 class MoE:
     def __init__(self, experts: Experts, group: Group, top_k: int, loads: np.ndarray) -> None:
-        self.weights, self.group, self.top_k, self.loads = experts.weights, group, top_k, loads
+        self.weights = experts.weights
+        self.group = group
+        self.top_k = top_k
+        self.loads = loads
         placement = experts.placement
         self.width = placement.slots_per_rank
         # Sorted by expert, the slots of all ranks hold expert e's replicas from first[layer, e] on.
@@ -48,15 +51,19 @@ class MoE:
 
         ranks = rows[:, -self.top_k :].long() // self.width
         wanted = (ranks == torch.arange(self.group.size)[:, None, None]).any(2)  # [rank, token]
-        tokens, ones = wanted.nonzero()[:, 1], [1] * self.group.size
-        send, receive = wanted.sum(1).tolist(), swap(wanted.sum(1), ones, ones).tolist()
-        out = swap(self._run_experts(layer, swap(rows[tokens], receive, send)), send, receive)
+        _, tokens = torch.where(wanted)
+        one_each = [1] * self.group.size
+        send = wanted.sum(1).tolist()
+        receive = swap(wanted.sum(1), one_each, one_each).tolist()
+        visitors = swap(rows[tokens], receive, send)
+        out = swap(self._run_experts(layer, visitors), send, receive)
         return out.new_zeros(len(rows), out.shape[1]).index_add_(0, tokens, out)
 
     def _run_experts(self, layer: int, rows: torch.Tensor) -> torch.Tensor:
         """This rank's share of each row's result."""
         x, gates, slots = rows.tensor_split([-2 * self.top_k, -self.top_k], 1)
-        slots, out = slots.long() - self.group.rank * self.width, torch.zeros(x.shape)
+        slots = slots.long() - self.group.rank * self.width
+        out = torch.zeros(x.shape)
         for slot in slots[(slots >= 0) & (slots < self.width)].unique().tolist():
             tokens, choice = torch.where(slots == slot)
             into, back = self.weights[layer][slot]

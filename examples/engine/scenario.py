@@ -1,8 +1,8 @@
 """Traffic, and the run that the example, its tests and its benchmark share: 2 -> 4 -> 3."""
 
-import itertools
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 from tokenizers import Tokenizer
 
@@ -62,21 +62,41 @@ class Traffic:
 def resize_under_traffic(traffic: Traffic, *, kill: bool = False, rounds: int = 3) -> list[Request]:
     """Go to 4 engines and then to 3. With `kill`, rank 0 is killed once there are 4, and then replaced."""
     cluster = traffic.cluster
-    for size in (4, *([0, 4] if kill else []), 3):
+
+    def resize(size: int) -> None:
         traffic.run_for(rounds)
-        if size:
-            cluster.coordinator.resize(size)
-        else:
-            cluster.kill(cluster.coordinator.world.ids[0])
-            traffic.run_until(lambda: cluster.coordinator.world.lost)
+        cluster.coordinator.resize(size)
         traffic.settle()
+
+    resize(4)
+    if kill:
+        traffic.run_for(rounds)
+        cluster.kill(cluster.coordinator.world.ids[0])
+        traffic.run_until(lambda: cluster.coordinator.world.lost)
+        traffic.settle()
+        resize(4)
+    resize(3)
     traffic.run_for(rounds)
     return traffic.finish()
 
 
-def agreement(requests: list[Request], fixed: list[Request]) -> tuple[int, int, int]:
-    """How many requests equal their twin in `fixed`; how many tokens come before a first difference; all tokens."""
+class Agreement(NamedTuple):
+    same_requests: int
+    tokens_before_a_difference: int
+    tokens: int
+
+
+def _shared_start(ours: list[int], theirs: list[int]) -> int:
+    length = min(len(ours), len(theirs))
+    return next((at for at in range(length) if ours[at] != theirs[at]), length)
+
+
+def agreement(requests: list[Request], fixed: list[Request]) -> Agreement:
+    """Compares each request with the one in `fixed` that has its prompt."""
     twins = {tuple(request.prompt): request.tokens for request in fixed}
     pairs = [(request.tokens, twins[tuple(request.prompt)]) for request in requests]
-    shared = sum(sum(itertools.takewhile(bool, map(int.__eq__, ours, theirs))) for ours, theirs in pairs)
-    return sum(ours == theirs for ours, theirs in pairs), shared, sum(len(ours) for ours, _ in pairs)
+    return Agreement(
+        same_requests=sum(ours == theirs for ours, theirs in pairs),
+        tokens_before_a_difference=sum(_shared_start(ours, theirs) for ours, theirs in pairs),
+        tokens=sum(len(ours) for ours, _ in pairs),
+    )

@@ -4,6 +4,7 @@ import importlib.util
 import socket
 import subprocess
 import sys
+import time
 
 import pytest
 import torch
@@ -85,21 +86,22 @@ def test_sleeps_and_resizes_refuse_each_other(tiny, fixed):
         coordinator.commit()
         traffic.settle()
         assert coordinator.world.size == 3
-        assert agreement(traffic.finish(), fixed)[0] == len(cluster.requests)
+        assert agreement(traffic.finish(), fixed).same_requests == len(cluster.requests)
 
 
-@pytest.mark.opt_in  # The wake waits two minutes for the dead engine. test_driver.py has a quick case.
 def test_after_a_death_during_a_sleep_the_rest_regroup_at_their_wake(tiny, fixed):
     with Cluster(tiny, 3) as cluster:
         traffic = Traffic(cluster, prompts(tiny), TOKENS)
         cluster.sleep()
         cluster.kill(2)
         cluster.run_until(lambda: cluster.coordinator.state.status is Status.RECOVERING, 100)
+        heard = time.monotonic() + 1  # The engines read the store too. A wake before they do waits for `step`.
+        cluster.run_until(lambda: time.monotonic() > heard)
         cluster.wake()
         traffic.settle()
         assert cluster.coordinator.world.ids == (0, 1)
         traffic.run_for(3)
-        assert agreement(traffic.finish(), fixed)[0] == len(cluster.requests) > 0
+        assert agreement(traffic.finish(), fixed).same_requests == len(cluster.requests) > 0
 
 
 def test_another_architecture_is_refused(tmp_path):

@@ -46,7 +46,7 @@ class _Layer(NamedTuple):
 
 
 def _process_group(axis: str) -> Any:
-    return need("vllm", f"vllm.distributed.parallel_state:get_{axis}_process_group")()
+    return need("vllm", f"vllm.distributed.parallel_state:get_{axis}_group")()
 
 
 def gather(value: Any, *axes: str) -> list[Any]:

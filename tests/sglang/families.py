@@ -62,7 +62,7 @@ FAMILIES = {
     "mimo_v2_flash": Family(
         "MiMoV2FlashForCausalLM",
         {
-            "hybrid_layer_pattern": [0, 1, 1, 1], "sliding_window": 128, "sliding_window_size": 128,
+            "hybrid_layer_pattern": [0, 1, 0, 1], "sliding_window": 128, "sliding_window_size": 128,
             "num_key_value_heads": 1, "head_dim": 192, "v_head_dim": 128,
             "swa_num_key_value_heads": 2, "swa_head_dim": 192, "swa_v_head_dim": 128,
         },

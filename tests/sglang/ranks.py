@@ -70,7 +70,7 @@ class Rank:
         pools = importlib.import_module("sglang.srt.mem_cache.memory_pool")
         self.pool = pool = object.__new__(pools.MLATokenToKVPool if mla else pools.MHATokenToKVPool)
         vars(pool).update(size=TOKENS, page_size=page, model_layer_ids=range(LAYERS), dtype=dtype)
-        vars(pool).update(kv_cache_layout="nhd", k_scale_buffer=None, kv_scale_buffer=None)
+        vars(pool).update(kv_cache_layout="nhd", k_scale_buffer=None, kv_scale_buffer=None, kv_cache_dim=SIZE)
         shape = (1 if mla else 2, LAYERS, TOKENS + page, 1 if mla else max(HEADS // tp, 1), SIZE)
         self.cells = torch.rand(shape).to(dtype)  # part, layer, slot, head, element
         pool.kv_buffer = pool.k_buffer = list(self.cells[0])

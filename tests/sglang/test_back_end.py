@@ -1,6 +1,7 @@
 """The back end driven as SGLang's schedulers drive it, over real sockets and a real exchange."""
 
 import socket
+import sys
 from contextlib import ExitStack
 from types import SimpleNamespace
 
@@ -282,6 +283,18 @@ def test_a_buffer_that_sglang_would_send_and_we_would_not_is_refused(servers, ta
     theirs.state_data_lens, theirs.state_item_lens = [theirs.kv_data_lens], [theirs.kv_item_lens]
     with pytest.raises(ExecError, match=f"does not support this model's {table} buffers"):
         servers.start("prefill", rank)
+
+
+def test_an_fp4_latent_is_carried_though_sglang_gives_it_pages_of_twice_their_size(servers):
+    rank = Rank(servers.registry, mla=True, dtype=torch.uint8)
+    pool = rank.pool
+    pool.__class__ = sys.modules[type(pool).__module__].MLATokenToKVPoolFP4
+    rows, _, stored = pool.kv_buffer[0].shape
+    pool.kv_cache_dim = 2 * stored
+    pool.kv_scale_buffer = [torch.zeros(rows, 1, dtype=torch.uint8) for _ in pool.kv_buffer]
+    rank.kv_args.kv_item_lens = [pool.kv_cache_dim * pool.page_size] * len(pool.kv_buffer)
+    servers.start("prefill", rank)
+    assert "latent of 8 uint8 + scale of 1 uint8" in str(servers.registry.entries[0])
 
 
 def test_a_subclass_of_a_known_pool_is_refused(servers):

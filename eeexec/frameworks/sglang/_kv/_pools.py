@@ -27,6 +27,7 @@ class Buffers(NamedTuple):
     table: str = PAGES
     kind: Kind = "full"
     tokens_per_cell: int = 1
+    values_per_element: int = 1  # SGLang's own description of a buffer may count each value as an element.
 
 
 class PoolSettings(NamedTuple):
@@ -108,7 +109,7 @@ def _latent(server: PoolSettings, pool: Any, layers: Sequence[int], table: str) 
             parts = {"latent": _paged(pool, slots)}
             if pool.kv_scale_buffer is not None:
                 parts["scale"] = _paged(pool, pool.kv_scale_buffer[index].unsqueeze(1))
-            yield Buffers(layer, 1, parts, table)
+            yield Buffers(layer, 1, parts, table, values_per_element=pool.kv_cache_dim // slots.shape[-1])
 
 
 def _sparse_latent(server: PoolSettings, pool: Any, layers: Sequence[int], table: str) -> Found:

@@ -106,11 +106,12 @@ def _read_pools(queue: Any) -> list[Buffers]:
 
 def _check_against_theirs(kv_args: Any, found: list[Buffers]) -> None:
     """We must have read each buffer that SGLang's own back ends would send, with its table and its bytes to a page."""
-    ours = {
-        (buffers.table, view.data_ptr(), view.stride(0) * view.element_size())
-        for buffers in found
-        for view in buffers.parts.values()
-    }
+    ours = set()
+    for buffers in found:
+        for view in buffers.parts.values():
+            page_bytes = view.stride(0) * view.element_size()
+            ours.add((buffers.table, view.data_ptr(), page_bytes))
+            ours.add((buffers.table, view.data_ptr(), page_bytes * buffers.values_per_element))
     names = [PAGES, *(state.value for state in kv_args.state_types)]
     addresses = [kv_args.kv_data_ptrs, *kv_args.state_data_ptrs]
     sizes = [kv_args.kv_data_lens, *kv_args.state_data_lens]

@@ -34,8 +34,8 @@ class Cache(NamedTuple):
 
     def holds(self, token, length):
         positions = self.positions(length - self.reach(length), length)
-        found = self._as_integers()[self.index(positions)].flatten(2).contiguous().view(torch.uint8)
-        return torch.equal(found, self.cells(token, positions))
+        found = self._as_integers()[self.index(positions)].flatten(2).clone(memory_format=torch.contiguous_format)
+        return torch.equal(found.view(torch.uint8), self.cells(token, positions))
 
     def write(self, token, start, stop):
         positions = self.positions(start, stop)

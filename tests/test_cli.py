@@ -12,6 +12,7 @@ import torch
 
 from eeexec import local
 from eeexec.cli import main
+from eeexec.cli._output import libraries_on_stderr
 from eeexec.cli._rehearsal import Rehearsal
 from eeexec.kv._generation import Generation
 from eeplan import Layout, kv
@@ -40,6 +41,13 @@ def eeplan(capsys):
 def config(folder, keys):
     (folder / "config.json").write_text(json.dumps(keys))
     return folder
+
+
+def test_what_a_rank_prints_stays_out_of_the_result(capfd):
+    with libraries_on_stderr():
+        subprocess.run(["echo", "connected"], check=True)
+    subprocess.run(["echo", "result"], check=True)
+    assert tuple(capfd.readouterr()) == ("result\n", "connected\n")
 
 
 def test_a_plan_as_json(eeplan):

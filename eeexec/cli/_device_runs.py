@@ -22,6 +22,7 @@ from eeexec.cli import _device_checks as checks
 from eeexec.cli import _torchrun
 from eeexec.cli._device_checks import CheckRank
 from eeexec.cli._findings import Diagnosis
+from eeexec.cli._output import libraries_on_stderr
 from eeexec.errors import ExecError, PeerError
 from eeexec.groups import serve_store
 from eeplan import PlanError
@@ -187,7 +188,8 @@ class Launcher:
         found = ""
         try:
             timeout = self._timeout + ranks[0].linger
-            results = local.run(_run_rank, len(ranks), check, ranks, interfaces, timeout=timeout, may_die=doomed)
+            with libraries_on_stderr():
+                results = local.run(_run_rank, len(ranks), check, ranks, interfaces, timeout=timeout, may_die=doomed)
             found = results[0] or ""
         except PeerError as error:
             failure = " ".join(str(error).split())[:500]

@@ -14,6 +14,7 @@ import importlib.util
 import json
 
 from eeexec.cli import _flags
+from eeexec.cli._output import libraries_on_stderr
 from eeplan import PlanError
 from eeplan._values import seconds
 from eeplan.views import format_bytes
@@ -38,7 +39,8 @@ def run(args: argparse.Namespace) -> int:
     rehearsal = Rehearsal(
         routes, tokens, request_key=args.request_key, transport=args.transport, device=args.device, timeout=args.timeout
     )
-    result = rehearsal.run()
+    with libraries_on_stderr():
+        result = rehearsal.run()
     if result.speaks and args.json:
         rate = {"seconds": result.seconds, "bytes_per_second": result.total_bytes / result.seconds}
         verdict = {"verified": not result.faults, "faults": result.faults}

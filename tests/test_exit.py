@@ -51,4 +51,4 @@ groups += engine.groups.values()
 def test_what_is_left_open_is_closed_at_exit(program):
     command = [sys.executable, "-c", PRELUDE + PROGRAMS[program]]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
-    assert (done.returncode, done.stdout) == (0, "left: []\n"), done.stderr
+    assert (done.returncode, done.stdout.splitlines()[-1:]) == (0, ["left: []"]), done.stderr

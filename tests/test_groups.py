@@ -82,7 +82,7 @@ def test_a_rank_that_came_and_gave_up_first_is_not_blamed():
 def _fail_after_connecting(me):
     group = me.group()
     group.destroy()
-    connect = group._device.connect
+    connect = group._backend.connect
 
     def connect_then_fail(*args):
         connected = connect(*args)
@@ -91,10 +91,10 @@ def _fail_after_connecting(me):
             raise RuntimeError("out of memory")
         return connected
 
-    group._device.connect = connect_then_fail
+    group._backend.connect = connect_then_fail
     with pytest.raises(PeerError, match="out of memory" if me.rank == 1 else "did not connect"):
         group.restore()
-    alive, group._device.connect = group.alive, connect
+    alive, group._backend.connect = group.alive, connect
     group.restore()
     return alive, _sum(group)
 

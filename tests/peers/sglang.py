@@ -16,6 +16,7 @@ from tests.peers import wheel
 from tests.peers.source import definitions, installed, module, run_file
 
 DP_ATTN = "sglang.srt.managers.scheduler_components.dp_attn"
+_ALL_GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"  # its old name
 
 
 class Struct:
@@ -283,7 +284,7 @@ def sglang(version=None):
         Phase=NS(PREFILL="prefill"),
         Backend=NS(BREAKABLE="breakable", FULL="full"),
         ElasticEPStateManager=NS(get_effective_ep_size=lambda: rank.elastic),
-        all_gather_single=lambda *args, **kwargs: dist.all_gather_single(*args, **kwargs),
+        all_gather_single=lambda *args, **kwargs: getattr(dist, _ALL_GATHER)(*args, **kwargs),
         attn_replica_size=lambda: rank.parallel.attn_tp_size * rank.parallel.attn_cp_size,
         check_cuda_graph_backend=lambda phase, backend: rank.prefill == backend,
         departure_observe=lambda cleared: setattr(rank, "departure_cleared", cleared),

@@ -11,6 +11,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+import torch._dynamo  # Where Triton is installed, this reads entry points, which `load` replaces.
 import wrapt.importer
 
 from eeexec.frameworks import _plugin

@@ -44,6 +44,11 @@ def windows(folder):
     return _save(folder, "gemma3_text", 0, attention | {"layer_types": types})
 
 
+def one_head(folder):
+    """One KV head. With tp 2 on a CPU, SGLang pads it with a second whose weights are zero."""
+    return _save(folder, "qwen3", 0, {"num_hidden_layers": 2, "num_key_value_heads": 1, "head_dim": 64})
+
+
 def wide(folder):
     """48 KiB of cache for each token, and little else to compute, so that a transfer shows beside a CPU's prefill."""
     attention = {"num_hidden_layers": 6, "num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 128}

@@ -85,11 +85,13 @@ class Rank:
             aux_data_ptrs=[buffer.data_ptr() for buffer in self.aux],
             aux_item_lens=[buffer[0].nbytes for buffer in self.aux],
         )
+        config = SimpleNamespace(get_total_num_kv_heads=lambda: HEADS)
+        self.runner = SimpleNamespace(model_config=config)
         self.queue = SimpleNamespace(
             token_to_kv_pool=pool,
             draft_token_to_kv_pool=None,
             metadata_buffers=SimpleNamespace(output_ids=self.aux[0]),
-            scheduler=SimpleNamespace(model_config=SimpleNamespace(get_total_num_kv_heads=lambda: HEADS)),
+            scheduler=SimpleNamespace(model_config=config, tp_worker=SimpleNamespace(model_runner=self.runner)),
             transfer_queue=SimpleNamespace(),
         )
 

@@ -285,6 +285,13 @@ def test_a_buffer_that_sglang_would_send_and_we_would_not_is_refused(servers, ta
         servers.start("prefill", rank)
 
 
+def test_kv_heads_that_a_cpu_pads_are_not_taken_for_replicas(servers):
+    rank = Rank(servers.registry, tp=4)
+    rank.runner.model_config = SimpleNamespace(get_total_num_kv_heads=lambda: 4)
+    servers.start("prefill", rank)
+    assert "x 4 heads x" in str(servers.registry.entries[0])
+
+
 def test_an_fp4_latent_is_carried_though_sglang_gives_it_pages_of_twice_their_size(servers):
     rank = Rank(servers.registry, mla=True, dtype=torch.uint8)
     pool = rank.pool

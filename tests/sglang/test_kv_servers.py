@@ -195,6 +195,14 @@ def test_mla_from_two_replicas(folder, start):
     assert_nothing_is_held(prefill, decode)
 
 
+def test_a_padded_head_is_no_replica(folder, start):
+    model = models.one_head(folder / "one_head")
+    single = start(Server, model=model)
+    prefill = start(Prefill, *PREFILL, "--tp=2", parts="kv", ranks=2, model=model)
+    decode = start(Decode, *DECODE, "--tp=2", parts="kv", ranks=2, model=model)
+    assert_same_tokens(single, prefill, decode, [prompt(length) for length in LENGTHS])
+
+
 def test_windows_to_smaller_pages_and_a_prefix_cache(folder, start):
     model = models.windows(folder / "windows")
     single = start(Server, model=model)

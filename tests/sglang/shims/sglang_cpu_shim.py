@@ -13,6 +13,19 @@ def register():
     # DP attention pads a batch with this length, and torch_native does not define it.
     TorchNativeAttnBackend.get_cpu_graph_seq_len_fill_value = lambda self: 1
 
+    # torch_native writes a window's keys at the window pool's slots, and reads them at the full pool's.
+    def reading_window_slots(attend):
+        def call(self, query, output, keys, values, slots, rows, *args, **kwargs):
+            if self.use_sliding_window_kv_pool and kwargs["sliding_window_size"] is not None:
+                slots = self.token_to_kv_pool.translate_loc_from_full_to_swa(slots[rows].long())
+                rows = torch.arange(len(rows))
+            return attend(self, query, output, keys, values, slots, rows, *args, **kwargs)
+
+        return call
+
+    for name in ("_run_sdpa_forward_extend", "_run_sdpa_forward_decode"):
+        setattr(TorchNativeAttnBackend, name, reading_window_slots(getattr(TorchNativeAttnBackend, name)))
+
     # torch_native reads keys from the cache, so it cannot run MLA's shortcut for a prompt with no prefix.
     def always_absorb(handlers):
         handlers.AttentionBackendRegistry.register("torch_native", lambda *_: handlers.AttnForwardMethod.MLA)

@@ -96,7 +96,9 @@ def _part(name: str, view: torch.Tensor) -> Part:
 def _read_pools(queue: Any) -> list[Buffers]:
     """This rank's caches, in the order of the model's layers."""
     pool = queue.token_to_kv_pool
-    server = PoolSettings(queue.scheduler.model_config, settings.get_parallel().attn_tp_size, pool.page_size)
+    # Only the runner's config has the KV heads that a CPU pads up to tp. They are not replicas of the real ones.
+    model_config = queue.scheduler.tp_worker.model_runner.model_config
+    server = PoolSettings(model_config, settings.get_parallel().attn_tp_size, pool.page_size)
     found = list(read_pool(server, pool))
     states = getattr(getattr(queue.scheduler, "req_to_token_pool", None), "mamba_pool", None)
     if states is not None:

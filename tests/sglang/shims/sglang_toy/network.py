@@ -7,6 +7,7 @@ from sglang.srt.distributed.utils import get_pp_indices
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 from sglang.srt.mem_cache import kv_cache_configurator
+from sglang.srt.model_executor import model_runner as runner_module
 from sglang.srt.model_executor.forward_batch_info import PPProxyTensors
 from sglang.srt.model_executor.forward_context import get_attn_backend
 from sglang.srt.model_executor.model_runner_components import attention_backend_setup
@@ -75,5 +76,6 @@ class AnyCacheType:
 
 kv_cache_configurator.current_platform = AnyCacheType()
 kv_cache_configurator.is_float4_e2m1fn_x2 = lambda dtype: dtype == torch.float4_e2m1fn_x2
+runner_module.adjust_config_with_unaligned_cpu_tp = lambda config, *_: config  # A GPU replicates heads, and pads none.
 attention_backend_setup._build_resolved_backend = Backend
 EntryClass = type(os.environ["TOY_ARCHITECTURE"], (Network,), {})

@@ -36,7 +36,6 @@ class Instance(NamedTuple):
     places: tuple[GroupTable, ...]  # of each of the model's groups
     identity: Identity = ()
     senders: tuple[Address, ...] = ()
-    part_filled: frozenset[int] = frozenset()  # tables that also serve layers which do not move
     offers_alone: bool = True  # No other connector of the engine writes `kv_transfer_params`.
 
     @property

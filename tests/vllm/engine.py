@@ -169,6 +169,11 @@ class Rank:
             setattr(official.groups, axis, SimpleNamespace(world_size=size, rank_in_group=rank, cpu_group=group))
         self.connector.register_kv_caches(self.tensors)
 
+    def zero(self, blocks):
+        for name, tensor in self.tensors.items():
+            if self.kinds[int(name.split(".")[2])] not in STATES:
+                tensor[blocks] = 0
+
     def forward(self, tokens, start, stop, tables):
         parallel = self.config.parallel_config
         tp, dcp = parallel.tensor_parallel_size, parallel.decode_context_parallel_size
@@ -192,6 +197,7 @@ class Rank:
             at = at[at // stripe % dcp == self.tp_rank % dcp]
             local, old = at // (stripe * dcp) * stripe + at % stripe, at < start
             blocks, offsets = table[local // size], local % size
+            assert not tensor[blocks.unique()].isnan().any(), f"{name}: a kernel reads whole blocks"
             first = self.tp_rank * (spec.max_tp_shards or self.config.model_config.get_total_num_kv_heads()) // tp
             for head in range(spec.num_kv_heads):
                 values = cells(tokens, number, first + head)[at, None]
@@ -283,6 +289,8 @@ class Engine:
 
     def step(self):
         step, sampled = self.scheduler.schedule(), {}
+        for rank in self.ranks if step.new_block_ids_to_zero else ():
+            rank.zero(step.new_block_ids_to_zero)
         for request_id, count in step.num_scheduled_tokens.items():
             request = self.scheduler.requests[request_id]
             start, stop = request.num_computed_tokens - count, request.num_computed_tokens

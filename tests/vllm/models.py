@@ -46,7 +46,7 @@ def falcon_h1(folder):
 def lfm2(folder):
     """Layers with a convolution alone."""
     layers = {"num_hidden_layers": 4, "num_key_value_heads": 2, "layer_types": ["conv", "full_attention"] * 2}
-    return _save(folder, "lfm2", 0, layers | {"tie_word_embeddings": True})
+    return _save(folder, "lfm2", 0, layers | {"tie_word_embeddings": True, "conv_dim": 128, "block_dim": 128})
 
 
 def llava(folder):

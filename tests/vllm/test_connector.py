@@ -58,6 +58,13 @@ def test_decode_does_not_wait_for_prefills_next_forward(pair):
     assert decode.serve(PROMPT, prefill.params[request.request_id]) == 1
 
 
+def test_a_hybrid_models_last_block_keeps_no_bytes_of_its_past(pair):
+    prefill, decode = pair(STATE)
+    for rank in decode.ranks:
+        rank.memory.fill_(-1)  # Bytes of all ones are NaN in every float type
+    assert decode.serve(PROMPT, prefill.offer(PROMPT)) == 1
+
+
 def test_the_toy_notices_a_wrong_cell(pair):
     prefill, decode = pair()
     offer = prefill.offer(PROMPT)

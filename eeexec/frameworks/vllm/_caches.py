@@ -146,13 +146,11 @@ def translate(config: Any, cache_config: Any, tensors: dict[str, Any], *, draft:
     """This engine and this rank's cache, with or without the `draft` layers. A collective."""
     mine: list[_Layer] = []
     views = {}
-    part_filled = set()
     for table, group in enumerate(cache_config.kv_cache_groups):
         for name in group.layer_names:
             if _reads_anothers_cache(config, name):
                 continue
             if is_draft(config, name) and not draft:
-                part_filled.add(table)
                 continue
             if group.host_resident or not group.enable_kv_transfer:
                 raise unknown("vllm", f"cache group {table} is on the host or closed to transfers")
@@ -184,8 +182,7 @@ def translate(config: Any, cache_config: Any, tensors: dict[str, Any], *, draft:
         ("caches", _describe(model, layers, [shape.place.table for shape in members])),
     )
     places = tuple(shape.place for shape in members)
-    unfilled = frozenset().union(*gather(part_filled, "pp"))
-    return Instance(model, layout, places, identity, part_filled=unfilled), Cache(model, layout, _rank(), held)
+    return Instance(model, layout, places, identity), Cache(model, layout, _rank(), held)
 
 
 def _describe(model: Model, layers: list[_Layer], tables: list[int]) -> str:

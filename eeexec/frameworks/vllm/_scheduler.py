@@ -134,8 +134,12 @@ class SchedulerSide:
         return count, bool(count)
 
     def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
-        """vLLM zeroes the new blocks of the others."""
-        return tuple(table for table in range(self._decode.tables) if table not in self._decode.me.part_filled)
+        """None, so that vLLM zeroes a request's new blocks where its model needs that, before the fetch starts.
+
+        A fetch leaves the rest of its last block, and layers that do not move, as they were. In a hybrid model they
+        may have held a state, whose bytes an attention kernel would read as NaN.
+        """
+        return ()
 
     @reading("vllm")
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:

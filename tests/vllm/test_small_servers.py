@@ -129,8 +129,11 @@ def test_gpt_oss_with_default_flags(launch, tmp_path):
 def test_a_hybrid_cache_moves_from_one_rank_to_two(launch, tmp_path, make, dtype, rounding):
     """The CPU has the delta net only in bfloat16, where tp changes the rounding, and Mamba 2 only for short prompts."""
     model = make(tmp_path / "model")
-    prefill = launch(model, ours("kv_producer"), f"--dtype={dtype}")
-    decode = launch(model, ours("kv_consumer"), f"--dtype={dtype}", "--tensor-parallel-size=2")
+    flags = [f"--dtype={dtype}"]
+    if make is models.lfm2:  # With the CPU's rotary kernel, even one server disagrees with transformers on it.
+        flags.append('--compilation-config={"custom_ops": ["all", "-rotary_embedding"]}')
+    prefill = launch(model, ours("kv_producer"), *flags)
+    decode = launch(model, ours("kv_consumer"), *flags, "--tensor-parallel-size=2")
 
     def logprobs(ids, offer=None):
         options = {"max_tokens": 1, "logprobs": 10, "return_tokens_as_token_ids": True, "cache_salt": uuid.uuid4().hex}

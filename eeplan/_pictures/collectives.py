@@ -18,10 +18,10 @@ def of_ranges(plan: CommRanges) -> "Figure":
         name = comm_range.moe_comm.name if comm_range.moe_comm else "no collective"
         first = comm_range.tokens[0]
         last = comm_range.tokens[-1]
-        label = f"{first:,} to {last:,} tokens"
+        label = f"{first:,} to {last:,}"
         names.append(name)
         spans.append(Span(lane, first, last, "main", label))
-        notes.append(f"{name}, {label}: {comm_range.reason}.")
+        notes.append(f"{name}, {label} tokens: {comm_range.reason}.")
     x = Axis("tokens on the busiest dp rank (log scale)", plan.config.max_tokens, unit="log")
     lanes = Lanes(spans, x, Axis("", len(names), names=names), lines=2)
     return draw(headline(plan), [Row("", [lanes], notes=notes)])
